@@ -1,0 +1,1 @@
+"""Continual learning: task streams, methods, the runner, records and figures."""
