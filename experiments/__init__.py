@@ -1,0 +1,1 @@
+"""One script for each published result. Run one as `python -m experiments.NAME`."""

@@ -1,0 +1,72 @@
+"""What the experiments share: a record that says which software and hardware gave its numbers."""
+
+import json
+import math
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+
+RESULTS = Path(__file__).resolve().parent.parent / "results"
+RECORD_VERSION = 1
+PACKAGES = ("natgrad", "jax", "jaxlib", "optax", "flax", "numpy")
+
+
+def versions(*extra: str) -> dict[str, str]:
+    """Python's version, and that of each of `PACKAGES` and `extra` that is installed."""
+    found = {"python": platform.python_version()}
+    for package in PACKAGES + extra:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def hardware() -> dict[str, Any]:
+    """The device that JAX uses, the processor, and the number of cores that this process may use."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "device": jax.devices()[0].device_kind,
+        "devices": jax.device_count(),
+        "processor": names[0] if names else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+    }
+
+
+def write_record(
+    name: str, record: dict[str, Any], *, directory: Path = RESULTS, packages: tuple[str, ...] = ()
+) -> Path:
+    """Write `record` to `directory`/`name`.json, whole or not at all, with the versions and the hardware.
+
+    Arrays become lists, NaN and infinities become null, and a path keeps only its last part.
+    `packages` names further distributions whose versions matter to this result.
+    """
+    header = {"version": RECORD_VERSION, "versions": versions(*packages), "hardware": hardware()}
+    directory.mkdir(parents=True, exist_ok=True)
+    path, partial = directory / f"{name}.json", directory / f".{name}.json.partial"
+    partial.write_text(json.dumps(_plain(header | record), indent=1, allow_nan=False) + "\n")
+    return partial.replace(path)
+
+
+def read_record(name: str, *, directory: Path = RESULTS) -> dict[str, Any] | None:
+    """The record that `write_record` wrote under `name`, or None if there is none."""
+    path = directory / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value.name if isinstance(value, Path) else value
