@@ -1,0 +1,77 @@
+"""Columns of labels or tasks, as people write them, turned into indices and names."""
+
+import re
+import unicodedata
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_MISSING = {"", "?", "na", "n/a", "nan", "<na>", "null", "#n/a", "#value!", "#ref!", "#div/0!", "#name?"}
+
+
+class Column(NamedTuple):
+    """Row i holds `spellings[codes[i]]`; `where(i)` is its place in the file, for messages."""
+
+    spellings: list[str]
+    codes: np.ndarray
+    where: Callable[[int], str]
+
+
+def fold(text: str) -> str:
+    """`text` without differences of letter case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def quote(text: str) -> str:
+    """`text` for a message: short, on one line, with control characters escaped."""
+    return repr(text if len(text) <= 30 else text[:30] + "...")
+
+
+def encode(column: Column, *, sort_text: bool) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Indices [n] and the names that they point to.
+
+    Whole numbers come first, in numeric order. Text follows, sorted or in order of appearance.
+    """
+    _, first, counts = np.unique(column.codes, return_index=True, return_counts=True)
+    texts = [unicodedata.normalize("NFC", spelling).strip() for spelling in column.spellings]
+    groups: dict[int | str, list[int]] = {}
+    for i in np.argsort(first):
+        groups.setdefault(_meaning(texts[i], column.where(first[i])), []).append(i)
+
+    words = [key for key in groups if isinstance(key, str)]
+    keys = [*sorted(key for key in groups if isinstance(key, int)), *(sorted(words) if sort_text else words)]
+    indices, names = np.empty(len(texts), np.int32), []
+    for index, key in enumerate(keys):
+        indices[groups[key]] = index
+        if isinstance(key, int):
+            names.append(str(key))
+            continue
+        usual = max(groups[key], key=counts.__getitem__)
+        names.append(texts[usual])
+        for i in (i for i in groups[key] if texts[i] != texts[usual]):
+            found, other = f"{column.where(first[i])}: {quote(texts[i])}", quote(texts[usual])
+            if len(key) <= 2:  # letters and genotypes: "a" and "A", "Aa" and "AA"
+                raise ValueError(
+                    f"{found} may or may not mean {other} ({column.where(first[usual])}). "
+                    "Spell them alike, or give them names that differ by more than letter case."
+                )
+            warnings.warn(f"{found} is read as {other}.", stacklevel=2)
+    return indices[column.codes], tuple(names)
+
+
+def _meaning(text: str, where: str) -> int | str:
+    """The whole number that `text` spells, or else what all spellings of its name share."""
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise ValueError(f"{where}: {quote(text)} holds a line break or control character. Remove it.")
+    key = fold(text).replace("−", "-").rstrip(".")
+    if key in _MISSING:
+        raise ValueError(f"{where}: the value is missing ({quote(text)}). Fill it in or delete the row.")
+    if not NUMBER.fullmatch(key):
+        return key
+    value = float(key.replace(",", "."))
+    if not value.is_integer() or abs(value) >= 2**53:
+        raise ValueError(f"{where}: {quote(text)} is no category. Use text, or whole numbers below 2^53.")
+    return int(value)
