@@ -1,7 +1,6 @@
 """CSV files as people save them: find the header and the separator, then read every cell strictly."""
 
 import array
-import contextlib
 import csv
 import itertools
 import re
@@ -15,7 +14,8 @@ import numpy as np
 from natgrad.continual.labels import NUMBER, Column, fold, quote
 
 MAX_BYTES = 2**29
-_HEADER_ROWS = 50  # how far down the header may be
+MAX_LINE = 2**22
+_HEADER_ROWS, _HEADER_CELLS = 50, 2**19  # how far down the header may be
 _MAYBE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*")
 
 
@@ -68,9 +68,11 @@ def _read(file: TextIO, label: str | None, task: str | None) -> Cells:
                 f"Name every column, and put quotes around values that hold {separator!r}."
             )
         if len(cells) < len(header):
-            name = quote(header[-1])
-            raise ValueError(f"row {row} ends before column {name}. Fill it in or delete the row.")
-        if cells[special[0]].strip() == header[special[0]]:
+            raise ValueError(
+                f"row {row}, which starts {quote(cells[0])}, has no value in column {quote(header[-1])}. "
+                "Fill it in, or delete the row if it is not data."
+            )
+        if all(cell.strip() == name for cell, name in zip(cells, header, strict=True)):
             raise ValueError(f"row {row} repeats the header. Delete it.")
         for j in (j for j in unnamed if cells[j].strip()):
             if j > 0:
@@ -94,10 +96,19 @@ def _read(file: TextIO, label: str | None, task: str | None) -> Cells:
     return Cells(numbers.result(), numbers.columns, np.asarray(rows), column(special[0]), tasks)
 
 
+def _lines(file: TextIO) -> Iterator[str]:
+    file.seek(0)
+    for row, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+        if len(line) > MAX_LINE:
+            raise ValueError(
+                f"row {row} is over the limit of {MAX_LINE:,} characters. Use .npz for wide data."
+            )
+        yield line
+
+
 def _rows(file: TextIO, separator: str, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, without its trailing empty cells, and the line that it starts on."""
-    file.seek(0)
-    reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
+    reader = csv.reader(_lines(file), delimiter=separator, skipinitialspace=True, strict=strict)
     row = 1
     try:
         for cells in reader:
@@ -107,28 +118,34 @@ def _rows(file: TextIO, separator: str, *, strict: bool = True) -> Iterator[tupl
                 yield row, cells
             row = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"row {row}: {error}. Check its quotation marks.") from None
+        if strict:  # otherwise the separator is a guess, and a wrong one may unbalance the quotes
+            raise ValueError(f"row {row}: {error}. Check its quotation marks.") from None
 
 
 def _find_header(file: TextIO, label: str | None) -> tuple[str, int, list[str]]:
     """The separator, row and names of the widest row near the top that names the label column."""
     top = []
     for separator in ",;\t|":
-        with contextlib.suppress(ValueError):  # a wrong separator may well unbalance the quotes
-            for row, cells in itertools.islice(_rows(file, separator, strict=False), _HEADER_ROWS):
-                names = [cells[0].removeprefix("# "), *cells[1:]]  # as numpy.savetxt writes a header
-                top.append((separator, row, [name.strip() for name in names]))
+        seen = 0
+        for row, cells in itertools.islice(_rows(file, separator, strict=False), _HEADER_ROWS):
+            names = [cells[0].removeprefix("# "), *cells[1:]]  # as numpy.savetxt writes a header
+            top.append((separator, row, [name.strip() for name in names]))
+            if (seen := seen + len(cells)) > _HEADER_CELLS:
+                break
     if not top:
         raise ValueError("no table in the file.")
     headers = [entry for entry in top if _matches(entry[2], label, "label")]
     separator, start, header = max(headers or top, key=lambda entry: len(entry[2]))
     if not headers:
         _column(header, label, "label")  # raises, and shows the likeliest header
+    named = [name for name in header if name]
+    if all(map(NUMBER.fullmatch, named)) and named != [str(j) for j in range(len(named))]:
+        raise ValueError(f"row {start} looks like data. Add a header row, and give --label one of its names.")
     for other, row, cells in top:
         numeric = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
         if other == separator and row < start and len(cells) == len(header) <= 2 * numeric + 1:
             raise ValueError(f"row {row} looks like data, but the header is in row {start}. Put it first.")
-    for name, count in Counter(filter(None, header)).items():
+    for name, count in Counter(named).items():
         if count > 1:
             raise ValueError(f"row {start}: {count} columns are named {quote(name)}. Rename or delete one.")
     return separator, start, header
@@ -176,8 +193,8 @@ class _Numbers:
                     f"{self._cell(row, j, cells)} is empty. Fill it in or delete the row."
                 ) from None
             raise ValueError(
-                f"{self._cell(row, j, cells)} is not a number. Write plain numbers, without units or "
-                "thousands separators, and delete rows and columns that are not data."
+                f"{self._cell(row, j, cells)} is not a number. Every column but the label and the task is a "
+                "feature: remove units, thousands separators, and rows or columns of notes."
             ) from None
         for mark in ".,":
             if mark in text and not (mark in self.first and mark in self.certain):

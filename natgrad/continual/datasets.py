@@ -138,8 +138,8 @@ def load_file(path: str | os.PathLike[str], *, label: str | None = None, task: s
     for kind, indices, names in (("class", y, table.classes), ("task", tasks, table.task_names)):
         if indices is not None and (lone := _on_one_side(indices, test)).size:
             raise ValueError(
-                f"{path}: {kind} {quote(names[lone[0]])}, with {np.sum(indices == lone[0])} row(s), is not in "
-                "both the training and the test data. Check its spelling, add rows or delete it."
+                f"{path}: {kind} {quote(names[lone[0]])}, with {np.sum(indices == lone[0])} row(s), "
+                "is not in both the training and the test data. Check its spelling, add rows or delete it."
             )
     _warn_of_row_numbers(table)
     x = _scaled(table.features, ~test)

@@ -71,10 +71,11 @@ def download_idx(folder: Path, name: str, *, mirrors: Sequence[str], sha256: str
     for mirror in mirrors:
         try:
             return Path(pooch.Pooch(folder, mirror, {packed: None}).fetch(packed, downloader=checked))
-        except requests.HTTPError as error:
-            failures.append(f"{mirror}: HTTP {error.response.status_code}")
-        except requests.RequestException:
-            failures.append(f"{mirror}: the connection failed")
+        except requests.RequestException as error:
+            cause = (
+                "the connection failed" if error.response is None else f"HTTP {error.response.status_code}"
+            )
+            failures.append(f"{mirror}: {cause}")
         except ValueError as error:
             failures.append(f"{mirror}: {error}")
     raise ConnectionError(

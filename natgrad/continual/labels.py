@@ -42,7 +42,8 @@ def encode(column: Column, *, sort_text: bool) -> tuple[np.ndarray, tuple[str, .
         groups.setdefault(_meaning(texts[i], column.where(first[i])), []).append(i)
 
     words = [key for key in groups if isinstance(key, str)]
-    keys = [*sorted(key for key in groups if isinstance(key, int)), *(sorted(words) if sort_text else words)]
+    numbers = sorted(key for key in groups if isinstance(key, int))
+    keys: list[int | str] = [*numbers, *(sorted(words) if sort_text else words)]
     indices, names = np.empty(len(texts), np.int32), []
     for index, key in enumerate(keys):
         indices[groups[key]] = index

@@ -1,6 +1,7 @@
 """NumPy archives: find the arrays by their usual names, and check each header before reading on."""
 
 import math
+import sys
 import tokenize
 import zipfile
 import zlib
@@ -61,8 +62,10 @@ def _read(archive: zipfile.ZipFile, label: str | None, task: str | None) -> Arra
 
     labels, tasks, features = ({key: _load(archive, key) for key in names} for names in wanted)
     for key, values in features.items():
-        if values.dtype.kind not in "biuf":
-            raise ValueError(f"array {quote(key)} holds {values.dtype}. Features must be real numbers.")
+        if not np.can_cast(values.dtype, np.float64):
+            raise ValueError(
+                f"array {quote(key)} holds {values.dtype}. Convert features with .astype(float)."
+            )
     rows = [len(values) for values in features.values()]
     if len({values.shape[1:] for values in features.values()}) > 1:
         raise ValueError(f"{_shapes(features)} must agree in every axis but the first.")
@@ -121,17 +124,25 @@ def _load(archive: zipfile.ZipFile, key: str) -> np.ndarray:
 
 
 def _column(parts: Parts) -> Column:
-    vectors = [_vector(key, values) for key, values in parts.items()]
-    distinct, codes = np.unique(np.concatenate(vectors), return_inverse=True)
-    keys, split = list(parts), len(vectors[0])
-    return Column(
-        [
-            value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-            for value in distinct
-        ],
-        codes,
-        lambda i: f"{keys[0]}[{i}]" if i < split else f"{keys[1]}[{i - split}]",
-    )
+    spellings: dict[str, int] = {}
+    codes = []
+    for key, values in parts.items():
+        if (
+            values.dtype.kind == "U"
+            and values.ravel().view(f"{values.dtype.str[0]}u4").max() > sys.maxunicode
+        ):
+            raise zipfile.BadZipFile
+        distinct, inverse = np.unique(_vector(key, values), return_inverse=True)
+        texts = [
+            v.decode(errors="backslashreplace") if isinstance(v, bytes) else str(v) for v in distinct.tolist()
+        ]
+        codes.append(np.array([spellings.setdefault(text, len(spellings)) for text in texts])[inverse])
+    keys, split = list(parts), len(codes[0])
+
+    def where(i: int) -> str:
+        return f"{keys[0]}[{i}]" if i < split else f"{keys[1]}[{i - split}]"
+
+    return Column(list(spellings), np.concatenate(codes), where)
 
 
 def _vector(key: str, values: np.ndarray) -> np.ndarray:
