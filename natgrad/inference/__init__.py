@@ -7,5 +7,22 @@ from natgrad.inference.calibration import (
     fit_temperature,
     reliability,
 )
+from natgrad.inference.diagrams import pit_histogram, pit_values, reliability_diagram
+from natgrad.inference.fit import Fit
+from natgrad.inference.laplace import Posterior, posterior
+from natgrad.inference.scoring import fisher_scoring
 
-__all__ = ["TemperatureFit", "brier_score", "expected_calibration_error", "fit_temperature", "reliability"]
+__all__ = [
+    "Fit",
+    "Posterior",
+    "TemperatureFit",
+    "brier_score",
+    "expected_calibration_error",
+    "fisher_scoring",
+    "fit_temperature",
+    "pit_histogram",
+    "pit_values",
+    "posterior",
+    "reliability",
+    "reliability_diagram",
+]

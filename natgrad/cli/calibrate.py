@@ -1,0 +1,124 @@
+"""`natgrad calibrate`: fit a temperature to saved predictions, and score it on held-out rows."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from scipy import special
+
+from natgrad import inference
+from natgrad.continual.labels import fold, quote
+from natgrad.continual.style import figure, save_figure
+from natgrad.continual.tables import Table, read_table
+
+
+def calibrate(
+    file: Path,
+    /,
+    *,
+    label: str | None = None,
+    probabilities: bool = False,
+    holdout: float = 0.5,
+    shuffle: int | None = None,
+    bins: int = 15,
+    plot: Path | None = None,
+) -> None:
+    """Fit a temperature to a classifier's predictions, and report before and after on held-out rows.
+
+    Args:
+        file: A .npz or CSV with labels, and a column of logits for each class (or for class 1 of two).
+        label: The column or array of labels: class numbers from 0, or the headers of the other columns.
+        probabilities: The columns hold probabilities. Implied by an array named "probabilities".
+        holdout: The share of the rows, from the end, that is held out, unless the file has a test part.
+        shuffle: Shuffle the rows with this seed before holding any out.
+        bins: The number of equal bins of confidence for the calibration error.
+        plot: Draw the reliability diagram to this new .png, .pdf or .svg file.
+    """
+    if not 0 < holdout < 1 or not 0 < bins <= 10_000 or (shuffle or 0) < 0:
+        raise ValueError(
+            "--holdout lies between 0 and 1, --bins from 1 to 10,000, and --shuffle is 0 or more."
+        )
+    if plot and (plot.exists() or plot.suffix.lower() not in (".png", ".pdf", ".svg")):
+        raise ValueError(f"--plot must name a .png, .pdf or .svg file that does not exist yet, not {plot}.")
+    table = read_table(file, label=label, allow_minus_infinity=True)
+    if table.features.ndim > 2:
+        raise ValueError(f"{file}: expected predictions [rows, classes], got {list(table.features.shape)}.")
+    values = table.features.reshape(len(table.labels), -1)
+    labels = _labels(table, values)
+    held = _held_out(labels, holdout, shuffle) if table.is_test is None else table.is_test
+
+    probabilities |= len(table.columns) == 1 and "probabilities" in fold(table.columns[0])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit = inference.fit_temperature(values[~held], labels[~held], probabilities=probabilities)
+    logits, labels = values[held], labels[held]
+    if probabilities:
+        inference.brier_score(logits, labels)  # raises unless the held-out rows are probabilities too
+        with np.errstate(divide="ignore"):
+            logits = np.log(logits if values.shape[1] > 1 else np.hstack([np.maximum(1 - logits, 0), logits]))
+    elif values.shape[1] == 1:
+        logits = np.hstack([np.zeros_like(logits), logits])
+
+    stages = {"before": 1.0, "after": fit.temperature}
+    log_p = {stage: special.log_softmax(logits / t, axis=1) for stage, t in stages.items()}
+    p = {stage: np.exp(value[:, -values.shape[1] :]) for stage, value in log_p.items()}
+    scores = {
+        "accuracy": [np.mean(value.argmax(1) == labels) for value in log_p.values()],
+        "log loss": [-value[np.arange(len(labels)), labels].mean() for value in log_p.values()],
+        "Brier score": [inference.brier_score(value, labels) for value in p.values()],
+        f"ECE, {bins} bins": [inference.expected_calibration_error(v, labels, bins=bins) for v in p.values()],
+    }
+    print(
+        f"Temperature {fit.temperature:.7g}, fitted on {np.sum(~held):,} rows of {logits.shape[1]} classes."
+    )
+    for warning in caught:
+        print("Warning:", str(warning.message).replace("probabilities=True", "--probabilities"))
+    print(f"\n{f'{held.sum():,} held-out rows':<24}{'before':>12}{'after':>12}")
+    for name, (before, after) in scores.items():
+        print(f"{name:<24}{before:12.6f}{after:12.6f}")
+    if plot:
+        with figure(size=(3.4, 3.2)) as (fig, ax):
+            for stage, t in stages.items():
+                inference.reliability_diagram(
+                    p[stage], labels, bins=bins, ax=ax, label=f"{stage}, T = {t:.3g}"
+                )
+            ax.legend()
+            save_figure(fig, plot)
+
+
+def _labels(table: Table, values: np.ndarray) -> np.ndarray:
+    """The column [n] of each row's class, by name: the table numbers only the classes that occur."""
+    for name, column in zip(table.columns, values.T, strict=False):
+        if len(column) >= 10 and (column[1:] > column[:-1]).all() and not (column % 1).any():
+            raise ValueError(
+                f"Column {quote(name)} looks like row numbers, not a class's predictions. Delete it."
+            )
+    headers, names = [fold(name) for name in table.columns], [fold(name) for name in table.classes]
+    count = max(values.shape[1], 2)
+    if len(set(headers)) == count and set(names) <= set(headers):
+        return np.array([headers.index(name) for name in names])[table.labels]
+    numbers = {str(i): i for i in range(count)} | ({"false": 0, "true": 1} if count == 2 else {})
+    for name in names:
+        if name not in numbers:
+            raise ValueError(
+                f"Label {quote(name)} belongs to no column. Number the classes from 0 to {count - 1}, "
+                "or head one column for each class with its label."
+            )
+    return np.array([numbers[name] for name in names])[table.labels]
+
+
+def _held_out(labels: np.ndarray, share: float, seed: int | None) -> np.ndarray:
+    """Which rows [n] are held out."""
+    count = round(share * len(labels))
+    if not 0 < count < len(labels):
+        raise ValueError(
+            f"--holdout {share} of {len(labels)} rows leaves none to fit on, or none to score on."
+        )
+    held = np.arange(len(labels)) >= len(labels) - count
+    if seed is not None:
+        return np.random.default_rng(seed).permutation(held)
+    if 0 < np.count_nonzero(np.diff(labels)) == len(np.unique(labels)) - 1:
+        raise ValueError(
+            "The rows are sorted by label, so the last ones are no fair sample. Add --shuffle 0."
+        )
+    return held

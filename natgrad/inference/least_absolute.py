@@ -1,0 +1,36 @@
+"""Laplace errors. Their loss has no curvature, so both the step and the sandwich need a form of their own."""
+
+import numpy as np
+from scipy import stats
+
+
+def least_absolute(x: np.ndarray, r: np.ndarray) -> np.ndarray:
+    """The β [p] that minimises Σ|r − xβ|, for x [n, p] of full rank, by reweighted least squares.
+
+    Weights of 1/|residual| creep to the optimum. These come from the primal–dual (Frisch–Newton) method, and
+    need some 30 rounds. The residual is over − under, and its sign is 1 − low = high − 1; all four stay
+    positive while over·low and under·high shrink to 0.
+    """
+    beta, size = np.zeros(x.shape[1]), np.abs(r).mean()
+    over, under = np.maximum(r, 0) + size, np.maximum(-r, 0) + size
+    low, high = np.ones_like(r), np.ones_like(r)
+    for _ in range(300):
+        gap = np.mean(over * low + under * high) / 2
+        if gap <= 1e-16 * size:
+            break
+        weights = 1 / (over / low + under / high)
+        goal = over - under - 0.1 * gap * (1 / low - 1 / high)
+        root = np.sqrt(weights)
+        step = np.linalg.lstsq(root[:, None] * x, root * goal, rcond=1e-15)[0]
+        turn = weights * (goal - x @ step)
+        d_over, d_under = (0.1 * gap + over * turn) / low - over, (0.1 * gap - under * turn) / high - under
+        t = 1 / max(1.0, 1.05 * np.max([-d_over / over, -d_under / under, turn / low, -turn / high]))
+        beta, over, under = beta + t * step, over + t * d_over, under + t * d_under
+        low, high = low - t * turn, high + t * turn
+    return beta
+
+
+def smoothed_curvature(z: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The second derivative of |z| [n], under a normal kernel of Silverman's width (Powell)."""
+    spread = np.quantile(np.abs(z), 0.5, weights=weights, method="inverted_cdf") / stats.norm.ppf(0.75)
+    return 2 * stats.norm.pdf(z, scale=0.9 * (spread or np.nan) * weights.sum() ** -0.2)

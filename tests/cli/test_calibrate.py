@@ -1,0 +1,110 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import special
+from sklearn import metrics
+
+from natgrad.cli.calibrate import calibrate
+from natgrad.inference import fit_temperature
+
+CIFAR = Path(__file__).parents[3] / "shared/data/cifar10_probabilities.npz"
+RNG = np.random.default_rng(0)
+LOGITS = 4 * RNG.normal(size=(60, 3))
+LABELS = (LOGITS / 3 + RNG.gumbel(size=(60, 3))).argmax(1)
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def run(content, **options):
+        if isinstance(content, dict):
+            np.savez(path := tmp_path / "data.npz", **content)
+        else:
+            header, values, labels = content
+            rows = [",".join(map(str, [*row, label])) for row, label in zip(values, labels, strict=True)]
+            (path := tmp_path / "data.csv").write_text("\n".join([header, *rows]))
+        calibrate(path, **options)
+        return capsys.readouterr().out
+
+    return run
+
+
+def row(report, name):
+    return [float(word) for word in re.search(f"^{name}.*", report, re.MULTILINE)[0].split()[-2:]]
+
+
+def test_fits_on_the_first_half_and_scores_the_second(run, tmp_path):
+    report = run({"logits": LOGITS, "labels": LABELS}, plot=tmp_path / "plot.png")
+    t = fit_temperature(LOGITS[:30], LABELS[:30]).temperature
+    assert f"Temperature {t:.7g}," in report
+    losses = [metrics.log_loss(LABELS[30:], special.softmax(LOGITS[30:] / s, axis=1)) for s in (1, t)]
+    assert row(report, "log loss") == pytest.approx(losses, abs=1e-6)
+    assert row(report, "accuracy") == pytest.approx(
+        [np.mean(LOGITS[30:].argmax(1) == LABELS[30:])] * 2, abs=1e-6
+    )
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(ValueError, match="does not exist yet"):
+        run({"logits": LOGITS, "labels": LABELS}, plot=tmp_path / "plot.png")
+
+
+def test_every_spelling_gives_the_same_report(run):
+    expected, p = run({"logits": LOGITS, "labels": LABELS}), special.softmax(LOGITS, axis=1)
+    assert run({"probabilities": p, "labels": LABELS}) == expected
+    assert run(("a,b,c,truth", p, LABELS), probabilities=True, label="truth") == expected
+    assert run(("Owl,Cat,Dog,label", LOGITS, np.array(["owl", "cat", "dog"])[LABELS])) == expected
+    assert run(("1,2,3,label", LOGITS, LABELS + 1)) == expected
+    parts = {"x_train": LOGITS[:30], "x_test": LOGITS[30:], "y_train": LABELS[:30], "y_test": LABELS[30:]}
+    assert run(parts, holdout=0.1) == expected
+
+
+def test_a_class_that_never_occurs_does_not_shift_the_labels(run):
+    padded = np.column_stack([np.full(60, -np.inf), LOGITS])
+    report = run({"logits": padded, "labels": LABELS + 1})
+    assert report.replace("4 classes", "3 classes") == run({"logits": LOGITS, "labels": LABELS})
+
+
+def test_one_column_is_a_binary_prediction(run):
+    z, y = LOGITS[:, 0], LABELS == 0
+    report = run({"logits": z, "labels": y})
+    assert run({"probabilities": special.expit(z), "labels": y}) == report
+    assert run(("score,label", z[:, None], y)) == report
+    brier = metrics.brier_score_loss(y[30:], special.expit(z[30:]))
+    assert row(report, "Brier")[0] == pytest.approx(brier, abs=1e-6)
+
+
+def test_warnings_are_in_the_report(run):
+    assert "pass --probabilities" in run(("a,b,c,label", special.softmax(LOGITS, axis=1), LABELS))
+    assert "No best temperature" in run({"logits": LOGITS, "labels": LOGITS.argmax(1)})
+
+
+def test_sorted_rows_must_be_shuffled(run):
+    order = np.argsort(LABELS)
+    data = {"logits": LOGITS[order], "labels": LABELS[order]}
+    with pytest.raises(ValueError, match="--shuffle"):
+        run(data)
+    assert run(data, shuffle=0) == run(data, shuffle=0) != run(data, shuffle=1)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (("a,b,c,label", LOGITS, LABELS + 1), {}, "'3' belongs to no column"),
+        (("id,a,b,c,label", np.column_stack([np.arange(60), LOGITS]), LABELS), {}, "row numbers"),
+        (("a,b,c,label", LOGITS, LABELS), {"probabilities": True}, "sum to 1"),
+        (("a,b,c,label", LOGITS, LABELS), {"holdout": 1.0}, "--holdout"),
+        (("a,b,c,label", LOGITS, LABELS), {"holdout": 0.001}, "none to score"),
+        ({"logits": LOGITS[:, :, None], "labels": LABELS}, {}, "rows, classes"),
+    ],
+)
+def test_bad_input_is_named(run, content, options, message):
+    with pytest.raises(ValueError, match=message):
+        run(content, **options)
+
+
+@pytest.mark.skipif(not CIFAR.exists(), reason="needs the CIFAR-10 predictions")
+def test_a_real_network(capsys):
+    calibrate(CIFAR)
+    report = capsys.readouterr().out
+    assert "Temperature 1.735878," in report
+    assert row(report, "ECE") == [0.037422, 0.016717]
