@@ -1,0 +1,1 @@
+"""natgrad against tuned SGD, Adam, Muon and kfac-jax: see docs/benchmarks-optimizer.md."""

@@ -1,0 +1,189 @@
+"""The five problems. The seed sets the initial weights; the data is the same for every seed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import natgrad
+from experiments.optimizers import networks
+from natgrad.continual.datasets import load_dataset
+from natgrad.likelihoods import Bernoulli, Categorical, Gaussian
+
+Rows = tuple[Any, ...]  # inputs, targets and, for text, a weight for each token
+
+
+@dataclass(frozen=True)
+class Data:
+    """Where the data is."""
+
+    mnist: Path | None = None
+    """A folder of MNIST's IDX files; without it they are downloaded."""
+    fashion_mnist: Path | None = None
+    """A folder of Fashion-MNIST's IDX files; without it they are downloaded."""
+    text: Path | None = None
+    """The transformer's text: Tiny Shakespeare, from karpathy/char-rnn."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    model: natgrad.Model
+    params: Any
+    data: Any  # what `draw` reads: an argument of the compiled loop, not a constant in it
+    draw: Callable[[Any, Array], Rows]  # (data, key) -> a training batch
+    splits: dict[str, Rows]  # batches to evaluate on, stacked on a first axis
+    measure: Callable[[Any, Rows], dict[str, Array]]  # (params, batch) -> loss and error
+    l2: float = 0.0
+
+    def penalty(self, params: Any) -> Any:
+        """l2/2 · ‖θ‖²."""
+        return self.l2 and self.l2 / 2 * sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(params))
+
+    def objective(self, params: Any, batch: Rows) -> Array:
+        return self.model.loss(params, batch) + self.penalty(params)
+
+
+def autoencoder(key: Array, full_size: bool, data: Data) -> Problem:
+    """The deep autoencoder on MNIST. The error is squared error, summed over pixels."""
+    widths, size = ((784, 1000, 500, 250, 30), 1024) if full_size else ((196, 128, 96, 64, 16), 256)
+    mnist = load_dataset("mnist", data_dir=data.mnist)
+
+    def pixels(x: np.ndarray) -> np.ndarray:
+        if not full_size:
+            x = (x[:, ::2, ::2] + x[:, 1::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, 1::2]) / 4
+        return x.reshape(len(x), -1)
+
+    def draw(images: Array, key: Array) -> Rows:
+        x = images[jax.random.randint(key, (size,), 0, len(images))]
+        return x, x
+
+    def measure(params: Any, batch: Rows) -> dict[str, Array]:
+        squares = (jax.nn.sigmoid(model.outputs(params, batch)) - batch[1]) ** 2
+        return {"loss": model.loss(params, batch), "error": squares.sum(-1).mean()}
+
+    model = natgrad.Model(networks.autoencoder, Bernoulli())
+    first, second = jax.random.split(key)
+    params = {"encoder": networks.init_mlp(first, widths), "decoder": networks.init_mlp(second, widths[::-1])}
+    train, test = pixels(mnist.train_x), pixels(mnist.test_x)
+    splits = {"train": _stack(train[::6], train[::6], 250), "test": _stack(test, test, 250)}
+    return Problem(model, params, train, draw, splits, measure, l2=1e-5)
+
+
+def cnn(key: Array, full_size: bool, data: Data) -> Problem:
+    """Fashion-MNIST. Training images move by up to a pixel each way, or a long run would overfit."""
+    channels, hidden, size = ((128, 64), 512, 1024) if full_size else ((32, 32), 128, 256)
+    fashion = load_dataset("fashion-mnist", data_dir=data.fashion_mnist)
+
+    def draw(train: Rows, key: Array) -> Rows:
+        images, labels = train
+        first, second = jax.random.split(key)
+        rows = jax.random.randint(first, (size,), 0, len(images))
+        corners = jax.random.randint(second, (2, size), 0, 3)
+        crop = jax.vmap(lambda row, i, j: jax.lax.dynamic_slice(images[row], (i, j), (28, 28)))
+        return crop(rows, *corners)[..., None], labels[rows]
+
+    model = natgrad.Model(networks.cnn, Categorical())
+    x, y = fashion.train_x, fashion.train_y
+    cut = len(x) * 11 // 12
+    splits = {
+        "train": _stack(x[: len(x) // 6, ..., None], y[: len(x) // 6], 250),
+        "validation": _stack(x[cut:, ..., None], y[cut:], 250),
+        "test": _stack(fashion.test_x[..., None], fashion.test_y, 250),
+    }
+    train = np.pad(x[:cut], ((0, 0), (1, 1), (1, 1))), y[:cut]
+    return Problem(model, networks.init_cnn(key, channels, hidden), train, draw, splits, _classified(model))
+
+
+def transformer(key: Array, full_size: bool, data: Data) -> Problem:
+    """The next character of a text, whose first 90% trains, next 5% validates and last 5% tests.
+
+    Weights of one for each token make the loss a mean over characters.
+    """
+    width, length, size = (256, 128, 64) if full_size else (128, 64, 32)
+    if data.text is None:
+        raise ValueError("The transformer needs a text file: give --data.text.")
+    alphabet, text = np.unique(np.frombuffer(data.text.read_bytes(), np.uint8), return_inverse=True)
+    train, validation, test = np.split(text.astype(np.int32), [len(text) * 18 // 20, len(text) * 19 // 20])
+
+    def draw(text: Array, key: Array) -> Rows:
+        window = text[jax.random.randint(key, (size, 1), 0, len(text) - length) + jnp.arange(length + 1)]
+        return window[:, :-1], window[:, 1:], jnp.ones((size, length))
+
+    def windows(text: np.ndarray) -> Rows:
+        starts = np.random.default_rng(0).permutation(np.arange(0, len(text) - length, length))
+        window = text[starts[: len(test) // length, None] + np.arange(length + 1)]
+        x, y = _stack(window[:, :-1], window[:, 1:], size)
+        return x, y, np.ones(y.shape, np.float32)
+
+    model = natgrad.Model(networks.transformer, Categorical())
+    params = networks.init_transformer(key, len(alphabet), length, width)
+    splits = {"train": windows(train), "validation": windows(validation), "test": windows(test)}
+    return Problem(model, params, train, draw, splits, _classified(model))
+
+
+def poisson(key: Array, full_size: bool, data: Data) -> Problem:
+    """−Δu = 2π² sin πx sin πy on the unit square. The error is ‖u − u*‖/‖u*‖, u* = sin πx sin πy."""
+    width, count = (64, 2000) if full_size else (32, 400)
+
+    def measure(params: Any, batch: Rows) -> dict[str, Array]:
+        exact = jnp.sin(jnp.pi * batch[0]).prod(-1)
+        error = jnp.linalg.norm(networks.solution(params, batch[0]) - exact) / jnp.linalg.norm(exact)
+        # Without the Gaussian's constant, which would hide a small residual.
+        return {"loss": jnp.mean(model.outputs(params, batch) ** 2) / 2, "error": error}
+
+    model = natgrad.Model(networks.residual, Gaussian())
+    rng = np.random.default_rng(0)
+    train, test = ((rng.random((n, 2)), np.zeros(n)) for n in (count, 4096))
+    splits = {"train": _stack(*train, count), "test": _stack(*test, 4096)}
+    params = networks.init_mlp(key, (2, width, width, 1))
+    return Problem(model, params, train, lambda train, _: train, splits, measure)
+
+
+def logistic(key: Array, full_size: bool, data: Data) -> Problem:
+    """Rotated Gaussian features whose covariance has condition number 1e6; every direction has signal.
+
+    The error is the loss minus that of the maximum-likelihood fit, which Newton's method gives.
+    """
+    count, width = (65536, 512) if full_size else (4096, 64)
+    rng = np.random.default_rng(0)
+    white = rng.standard_normal((2, count, width))
+    rotation = np.linalg.qr(rng.standard_normal((width, width)))[0]
+    x = white * np.geomspace(1, 1e-3, width) @ rotation
+    logits = white @ rng.standard_normal((width, 1)) * 2 / width**0.5
+    y = (rng.logistic(size=logits.shape) < logits).astype(float)
+
+    design, best = np.c_[x[0], np.ones(count)], np.zeros((width + 1, 1))
+    for _ in range(12):
+        p = 1 / (1 + np.exp(-design @ best))
+        best += np.linalg.solve(design.T @ (p * (1 - p) * design), design.T @ (y[0] - p))
+
+    def measure(params: Any, batch: Rows) -> dict[str, Array]:
+        loss = model.loss(params, batch)
+        return {"loss": loss, "error": loss - model.loss({"w": best[:-1], "b": best[-1]}, batch)}
+
+    model = natgrad.Model(networks.dense, Bernoulli())
+    splits = {"train": (x[:1], y[:1]), "test": (x[1:], y[1:])}
+    params = networks.init_layer(key, width, 1)
+    return Problem(model, params, (x[0], y[0]), lambda train, _: train, splits, measure)
+
+
+PROBLEMS = {build.__name__: build for build in (autoencoder, cnn, transformer, poisson, logistic)}
+
+
+def _stack(x: np.ndarray, y: np.ndarray, size: int) -> Rows:
+    """[N, ...] to [N // size, size, ...]."""
+    count = len(x) // size
+    return tuple(a[: count * size].reshape(count, size, *a.shape[1:]) for a in (x, y))
+
+
+def _classified(model: natgrad.Model) -> Callable[[Any, Rows], dict[str, Array]]:
+    def measure(params: Any, batch: Rows) -> dict[str, Array]:
+        wrong = model.outputs(params, batch).argmax(-1) != batch[1]
+        return {"loss": model.loss(params, batch), "error": wrong.mean()}
+
+    return measure
