@@ -1,0 +1,63 @@
+"""Each estimator is a set of output cotangents c for each example, with F = Σ (Jᵀc)(Jᵀc)ᵀ / Σ w."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from natgrad.likelihoods import Likelihood
+from natgrad.model import Batch, expand, keep
+
+ESTIMATORS = ("exact", "sampled", "empirical")
+MAX_EXACT_OUTPUTS = 100_000
+
+
+def require_few_outputs(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MAX_EXACT_OUTPUTS:
+        raise ValueError(
+            f"The exact estimator takes one backward pass for each of an example's outputs, and here there are "
+            f"{' × '.join(f'{n:,}' for n in shape)} = {math.prod(shape):,}; the limit is {MAX_EXACT_OUTPUTS:,}. "
+            'Use estimator="sampled" with a key, which takes one pass and is unbiased.'
+        )
+
+
+def weighted_root(likelihood: Likelihood, outputs: Array, weights: Array | None, v: Array) -> Array:
+    """√w·S·v, where S·Sᵀ is the Fisher of the outputs."""
+    return _weighted(likelihood.root(keep(outputs, weights), v), outputs, weights)
+
+
+def _weighted(cotangent: Array, outputs: Array, weights: Array | None) -> Array:
+    cotangent = jnp.where(jnp.isnan(outputs), jnp.nan, cotangent).astype(outputs.dtype)
+    if weights is None:
+        return cotangent
+    return expand(jnp.sqrt(weights.astype(outputs.dtype)), outputs) * keep(cotangent, weights)
+
+
+def cotangents(
+    estimator: str, likelihood: Likelihood, outputs: Array, chunk: Batch, rows: Array, key: Array | None
+) -> tuple[Callable[[Array], Array], int]:
+    """The i-th cotangent of every example in the chunk, and how many there are.
+
+    Besides the public estimators there is "signs", for the optimizer: S times random signs. It is unbiased
+    as "sampled" is, and varies less, most of all where the model is confident.
+    """
+    shape, size = outputs.shape[1:], math.prod(outputs.shape[1:])
+    if estimator == "exact":
+        require_few_outputs(shape)
+
+        def column(i: Array) -> Array:
+            unit = jax.nn.one_hot(i, size, dtype=outputs.dtype).reshape(shape)
+            return weighted_root(likelihood, outputs, chunk.weights, jnp.broadcast_to(unit, outputs.shape))
+
+        return column, size
+    safe, targets = keep(outputs, chunk.weights), chunk.targets
+    if estimator != "empirical":
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
+        if estimator == "signs":
+            signs = jax.vmap(lambda k: jax.random.rademacher(k, shape, outputs.dtype))(keys)
+            return lambda _: weighted_root(likelihood, outputs, chunk.weights, signs), 1
+        targets = jax.vmap(likelihood.sample)(keys, safe)
+    score = jax.grad(lambda z: likelihood.log_prob(z, targets).sum())(safe)
+    return lambda _: _weighted(score, outputs, chunk.weights), 1

@@ -1,0 +1,224 @@
+"""`natgrad.fisher`: check the request, read the data, and turn its sums into an operator."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from natgrad.checks import PyTree, all_finite, guard, known, require_choice, require_count
+from natgrad.estimation.estimators import ESTIMATORS, require_few_outputs
+from natgrad.estimation.examples import COUPLED, as_one_example, separately
+from natgrad.estimation.implicit import Implicit, stacked_runs
+from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
+from natgrad.estimation.sums import Sums, batch_sums
+from natgrad.model import NO_WEIGHT, Batch, Model, as_batch, data_faults, map_rows, masked, row_count
+from natgrad.operators import Operator
+from natgrad.operators.base import precise, require_dense_room
+from natgrad.operators.blocks import eigen
+from natgrad.operators.space import Space, working_dtype
+from natgrad.sharding import automatic, placed_like
+
+STRUCTURES = ("dense", "implicit", "diagonal", "kfac", "ekfac")
+_HOST_SLAB_BYTES = 2**25
+_NOT_FINITE = (
+    "The Fisher is not finite. Look for NaN or infinity in the inputs or the parameters, or for outputs that "
+    "overflow. A row of weight 0 is ignored, whatever it holds."
+)
+
+
+class _Request(NamedTuple):
+    structure: str
+    estimator: str
+    chunk_size: int | None
+    max_factor_size: int
+    strict: bool
+
+
+class _Item(NamedTuple):
+    model: Model
+    batch: Batch
+    first_row: int
+    validity: Array  # 1, or NaN for a fault that a trace kept from raising
+
+
+def fisher(
+    model: Model,
+    params: PyTree,
+    data: Batch | tuple | Iterable,
+    *,
+    structure: str = "diagonal",
+    estimator: str = "exact",
+    key: Array | None = None,
+    chunk_size: int | None = None,
+    max_factor_size: int = MAX_FACTOR_SIZE,
+    strict: bool = False,
+) -> Operator:
+    """The Fisher information F = Σ w·E[∇log p · ∇log pᵀ] / Σ w of `model` at `params`.
+
+    Args:
+        model: The model.
+        params: A pytree of arrays. For the Fisher of only some, pass the others as the batches' `context`.
+        data: One batch, or an iterable of batches. It is read once, in bounded memory, except that "ekfac"
+            reads it twice and "implicit" keeps it.
+        structure: "dense" or "implicit" for the whole matrix, "diagonal" for its diagonal, or the
+            approximations "kfac" and "ekfac".
+        estimator: "exact" takes the expectation under the model, with one backward pass for each output of
+            an example. "sampled" draws one target from the model, and "empirical" uses the data's.
+        key: The random key of the sampled estimator.
+        chunk_size: The most rows to work on at once. It changes time and memory, never F.
+        max_factor_size: A Kronecker factor with a longer side keeps only its diagonal.
+        strict: Raise if any matrix of parameters gets no Kronecker block; see `natgrad.explain`.
+    """
+    require_choice("structure", structure, STRUCTURES)
+    require_choice("estimator", estimator, ESTIMATORS)
+    require_count("max_factor_size", max_factor_size)
+    require_count("chunk_size", 1 if chunk_size is None else chunk_size)
+    if estimator == "sampled" and key is None:
+        raise ValueError('estimator="sampled" draws random targets: pass key=jax.random.key(0).')
+    space, dtype = Space.of(params), working_dtype(params)
+    request = _Request(structure, estimator, chunk_size, max_factor_size, strict)
+    if structure == "implicit":
+        return _implicit(request, params, list(_read(request, model, params, data)), key)
+    if structure == "dense":
+        require_dense_room(space.size, dtype, 'Use structure="implicit" for exact products, or "kfac" or "diagonal".')
+    if structure != "ekfac":
+        return placed_like(_explicit(request, model, params, data, key), params)
+    if isinstance(data, Iterator):
+        raise ValueError('structure="ekfac" reads the data twice, which an iterator cannot be. Pass a list of batches.')
+    kfac = _explicit(request._replace(structure="kfac"), model, params, data, key)
+    ekfac = _explicit(request, model, params, data, key, _bases(kfac))
+    changed = ~jnp.isclose(kfac.count, ekfac.count, rtol=1e-4)
+    return guard(ekfac, {'structure="ekfac" reads the data twice, but got other data. Pass a list.': changed})
+
+
+def _explicit(request: _Request, model: Model, params: PyTree, data: Any, key: Array | None, bases: Any = ()) -> Operator:
+    sums = None
+    for item in _read(request, model, params, data):
+        more = _sums(request, item.model, params, item.batch, item.first_row, item.validity, key, bases)
+        sums = jax.block_until_ready(more if sums is None else _add(sums, more))  # so that no queue builds up
+    operator, empty, finite = _finish(sums, bases)
+    if known(empty) is None:
+        return operator  # already NaN, where it is bad
+    return guard(operator, {NO_WEIGHT: empty, _NOT_FINITE: ~finite})
+
+
+def _implicit(request: _Request, params: PyTree, items: list[_Item], key: Array | None) -> Operator:
+    dtype = working_dtype(params)
+    weights = [row_count(i.batch) if i.batch.weights is None else i.batch.weights.astype(dtype).sum() for i in items]
+    count = jnp.asarray(sum(w * item.validity for w, item in zip(weights, items, strict=True)), dtype)
+    runs = tuple(stacked_runs([(item.model, masked(item.batch), item.first_row) for item in items]))
+    params = jax.tree.map(jnp.array, params)  # a copy, which outlives the donation of the original
+    finite = all_finite((params, [batches.inputs for _, batches, _ in runs]))
+    scale = guard(1 / count, {NO_WEIGHT: count == 0, _NOT_FINITE: ~finite})
+    return Implicit(Space.of(params), count, request.estimator, request.chunk_size, params, runs, key, scale)
+
+
+def _read(request: _Request, model: Model, params: PyTree, data: Any) -> Iterator[_Item]:
+    """The data's batches, checked. A coupled batch becomes one example, where the request allows that."""
+    first_row, coupled, settled = 0, False, False
+    for batch in _batches(data):
+        if request.estimator == "empirical" and batch.targets is None:
+            raise ValueError('estimator="empirical" needs targets: pass Batch(inputs, targets).')
+        faults = _faults(request, model, params, batch)
+        if not settled:
+            coupled, telling = _coupled(model, params, next(_slabs(batch)))
+            settled = known(telling) is True
+        if known(coupled) and request.structure in ("dense", "implicit") and request.estimator == "exact":
+            whole, _, example = as_one_example(model, params, batch)
+            yield _Item(whole, example, first_row, guard(jnp.float32(1), faults))
+        else:
+            validity = guard(jnp.float32(1), faults | {COUPLED: coupled})
+            for slab in _slabs(batch):
+                yield _Item(model, slab, first_row, validity)
+                first_row += row_count(slab)
+        settled = settled or (known(coupled) is None and row_count(batch) > 1)
+
+
+def _batches(data: Any) -> Iterator[Batch]:
+    one = isinstance(data, tuple | np.ndarray | jax.Array | Mapping) or not isinstance(data, Iterable)
+    batch = None
+    for item in [data] if one else data:
+        if isinstance(item, np.ndarray | jax.Array) and not one:
+            raise TypeError(
+                "A list is a stream of batches, but this one holds a bare array. For one batch, pass a tuple "
+                "(inputs, targets) or a natgrad.Batch."
+            )
+        yield (batch := as_batch(item))
+    if batch is None:
+        raise ValueError("The data is empty: it has no rows. An iterator that was read before has none left.")
+
+
+def _slabs(batch: Batch) -> Iterator[Batch]:
+    """A batch in host memory, cut so that the device never holds all of a large one."""
+    n = row_count(batch)
+    size = sum(x.nbytes for x in jax.tree.leaves(batch.inputs) if isinstance(x, np.ndarray))
+    step = n if size <= _HOST_SLAB_BYTES else max(1, n * _HOST_SLAB_BYTES // size)
+    for start in range(0, n, step):
+        yield batch if step == n else map_rows(lambda x, start=start: x[start : start + step], batch)  # type: ignore[misc]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _faults(request: _Request, model: Model, params: PyTree, batch: Batch) -> dict[str, Array]:
+    outputs = model.outputs(params, batch)  # for its shape, so the compiler drops the work
+    if request.estimator == "exact" and request.structure != "implicit":
+        require_few_outputs(outputs.shape[1:])
+    return data_faults(model.likelihood, outputs, batch)
+
+
+@jax.jit
+@automatic
+@precise
+def _coupled(model: Model, params: PyTree, batch: Batch) -> tuple[Array, Array]:
+    examples = separately(model, params, batch)
+    return (jnp.array(True),) * 2 if examples is None else examples.coupled(masked(batch))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@precise
+def _sums(
+    request: _Request, model: Model, params: PyTree, batch: Batch, first_row: int, validity: Array, key: Array | None, bases: Any
+) -> Sums:
+    @automatic
+    def compute(params: PyTree, batch: Batch) -> Sums:
+        examples = separately(model, params, batch)
+        if examples is None:
+            raise ValueError(COUPLED)
+        layers = [] if request.structure == "dense" else find_layers(examples, request.max_factor_size, request.strict)[0]
+        sums = batch_sums(
+            examples,
+            layers,
+            masked(batch),
+            structure=request.structure,
+            estimator=request.estimator,
+            key=key,
+            first_row=first_row,
+            chunk_size=request.chunk_size,
+            bases=bases,
+        )
+        return jax.tree.map(lambda x: validity * jnp.where(sums.count == 0, 0, x), sums)
+
+    return compute(params, batch)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _add(sums: Sums, more: Sums) -> Sums:
+    if jax.tree.structure(sums) != jax.tree.structure(more):
+        raise ValueError("The model uses its parameters differently from batch to batch. Add up one Fisher for each kind.")
+    return jax.tree.map(jnp.add, sums, more)
+
+
+@jax.jit
+def _finish(sums: Sums, bases: Any) -> tuple[Operator, Array, Array]:
+    operator = sums.operator(bases)
+    finite = all_finite(operator)
+    return jax.tree.map(lambda x: jnp.where(finite, x, jnp.nan), operator), sums.count == 0, finite
+
+
+@jax.jit
+@precise
+def _bases(kfac: Any) -> Any:
+    return tuple((eigen(a)[1], eigen(g)[1]) for a, g in kfac.parts)
