@@ -45,7 +45,7 @@ def plain(text: str) -> str:
 def figure(
     rows: int = 1, columns: int = 1, *, size: tuple[float, float] | None = None, **subplots: Any
 ) -> Iterator[tuple[Figure, Any]]:
-    """`with figure(1, 2) as (fig, axes):` draws in the project's style, and leaves matplotlib's settings alone.
+    """`with figure(1, 2) as (fig, axes):` draws in the project's style; no global setting changes.
 
     `size` is in inches. `axes` and the other options are those of `Figure.subplots`.
     """

@@ -1,0 +1,51 @@
+"""The `natgrad` command."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+_EXTRA = {"filelock", "flax", "matplotlib", "pooch", "pydantic", "rich", "sklearn", "tyro"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A user's mistake gives a message, not a traceback."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _EXTRA:
+            raise
+        return _fail(
+            f"the command needs the experiments extra: pip install 'natgrad[experiments]' ({error})."
+        )
+    except KeyboardInterrupt:
+        return _fail("interrupted. The same command goes on from where this one stopped.", 130)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    import tyro  # here, so that a missing extra can be named
+
+    from natgrad.cli.calibrate import calibrate
+    from natgrad.cli.plot import plot
+    from natgrad.cli.run import run
+    from natgrad.continual.settings import describe
+
+    try:
+        if arguments[:1] == ["run"]:  # its defaults depend on --config, so it reads its own arguments
+            return run(arguments[1:])
+        commands: Any = {"run": run, "plot": plot, "calibrate": calibrate}
+        tyro.extras.subcommand_cli_from_dict(commands, args=arguments, prog="natgrad")
+    except (ValueError, OSError, MemoryError) as error:
+        return _fail(describe(error))
+    return 0
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print(f"natgrad: {message}", file=sys.stderr)
+    return status
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"Warning: {message}", file=sys.stderr)

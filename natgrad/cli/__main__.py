@@ -1,0 +1,5 @@
+"""`python -m natgrad.cli`."""
+
+from natgrad.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,59 @@
+"""`natgrad plot`: redraw a run from its record, or compare several."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from rich.console import Console
+
+from natgrad import continual
+from natgrad.continual.summary import terminal_table
+
+Formats = tuple[Literal["png", "svg", "pdf"], ...]
+
+
+def plot(
+    runs: tuple[Path, ...],
+    /,
+    *,
+    out: Path | None = None,
+    formats: Formats = ("png",),
+    overwrite: bool = False,
+) -> None:
+    """Redraw the tables and figures of a run from its record, or compare several runs.
+
+    Args:
+        runs: Folders that `natgrad run` wrote, or record files.
+        out: Where to write. One folder is redrawn in place by default.
+        formats: Those of the figures.
+        overwrite: Replace the tables and figures that another folder holds.
+    """
+    if not runs:
+        raise ValueError("Name the folder of a run, or several to compare.")
+    records = [continual.read_record(path) for path in runs]
+    own = runs[0] if len(runs) == 1 and runs[0].is_dir() else None
+    if (out := out or own) is None:
+        raise ValueError("Say where the tables and figures should go, with --out.")
+    if not overwrite and not (own and out.resolve() == own.resolve()):
+        refuse_to_replace(out)
+    paths = [(path.resolve().parent if path.name == "record.json" else path.resolve()) for path in runs]
+    if len(set(paths)) < len(paths):
+        raise ValueError("A run is named twice.")
+    names = [os.path.relpath(path, os.path.commonpath(paths)).removesuffix(".json") for path in paths]
+    show(records[0] if len(runs) == 1 else dict(zip(names, records, strict=True)), out, formats)
+
+
+def refuse_to_replace(out: Path) -> None:
+    """Raise if `out` holds a file with the name of one of our tables or figures."""
+    for path in out.glob("*"):
+        if path.stem in ("table", "average", "tasks", "matrices", "sweeps") and path.suffix:
+            raise FileExistsError(f"{path} exists. Choose another --out, or pass --overwrite.")
+
+
+def show(records: continual.Record | dict[str, continual.Record], out: Path, formats: Formats) -> None:
+    """Print the table, and write the tables and figures."""
+    console, table = Console(), terminal_table(records)
+    console.width = max(console.width, Console(width=1000).measure(table).maximum)  # never cut a number short
+    console.print(table)
+    continual.plot(records, out, formats=formats)
+    print(f"Tables and figures are in {out}")

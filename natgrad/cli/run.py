@@ -1,0 +1,119 @@
+"""`natgrad run`: options from flags, a TOML file or a record, handed to `natgrad.continual.run`."""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+import tomllib
+import warnings
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+import tyro
+
+from natgrad import continual
+from natgrad.cli.plot import Formats, refuse_to_replace, show
+from natgrad.continual import Method, Record, Settings
+from natgrad.continual.methods import as_method
+from natgrad.continual.records import as_json
+from natgrad.continual.runner import METHODS
+from natgrad.continual.settings import describe
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Train methods on a sequence of tasks, and report what each remembers."""
+
+    settings: tyro.conf.OmitArgPrefixes[Annotated[Settings, tyro.conf.arg(name="")]]
+    methods: tuple[str, ...] = METHODS
+    """Each is joint, or an optimizer (sgd, adam, ng) with any penalty (+l2, +ewc, +kfac-ewc), or a name in --config."""
+    seeds: int = 1
+    """Final runs of each method."""
+    rate: tuple[float, ...] = ()
+    """The learning rate of every method. Several values make a sweep."""
+    strength: tuple[float, ...] = ()
+    """λ of every method with a penalty. Several values make a sweep."""
+    damping: tuple[float, ...] = ()
+    """A fixed damping for natural gradient. Several values make a sweep."""
+    estimator: Literal["exact", "sampled", "empirical"] | None = None
+    """That of every penalty's Fisher. Default: exact."""
+    online: bool | None = None
+    """False keeps one term a task in every penalty. Default: True."""
+    config: Path | None = None
+    """A TOML file of options, or a record or its folder, to repeat that run. Flags override it."""
+    data_dir: Path | None = None
+    """Where the data set's files are, in the place of a download."""
+    out: Path | None = None
+    """The folder for the results. Default: one under runs/ that is named after the options."""
+    overwrite: bool = False
+    """Run these methods afresh, whatever the folder holds."""
+    formats: Formats = ("png",)
+    """Those of the figures."""
+    side_by_side: int | None = None
+    """Runs under one vmap. Default: up to 8 for first-order methods on an accelerator."""
+
+
+def run(arguments: list[str]) -> int:
+    """Train methods on a sequence of tasks, and report what each remembers."""
+    early = argparse.ArgumentParser("natgrad run", add_help=False, allow_abbrev=False)
+    early.add_argument("--config", type=Path)
+    defaults, defined, repeated = _read_config(early.parse_known_args(arguments)[0].config)
+    options = tyro.cli(Options, args=arguments, default=defaults, prog="natgrad run")
+    methods = _with_flags([defined.get(name) or as_method(name) for name in options.methods], options)
+    out = options.out or _default_folder(options.settings, methods)
+    if not (options.overwrite or (out / "record.json").exists()):
+        refuse_to_replace(out)
+    passed = {name: getattr(options, name) for name in ("seeds", "data_dir", "overwrite", "side_by_side")}
+    record = continual.run(options.settings, methods, out=out, **passed)
+    if repeated and repeated.checksum != record.checksum:
+        warnings.warn("The data differs from that of the record in --config.", stacklevel=1)
+    show(record, out, options.formats)
+    return 0
+
+
+def _read_config(path: Path | None) -> tuple[Options, dict[str, Method], Record | None]:
+    """The options in `path`, the methods that it defines, and the record if it is one."""
+    if path is None:
+        return Options(Settings()), {}, None
+    if path.is_dir() or path.suffix == ".json":
+        record = continual.read_record(path)
+        if record.network:
+            raise ValueError(f"The network of {path} was defined in Python, so repeat the run from there.")
+        defined = {method.name: method for method in record.methods}
+        return Options(record.settings, tuple(defined), record.seeds), defined, record
+    try:
+        content = tomllib.loads(path.read_text("utf-8-sig"))
+        entries = content.pop("methods", list(METHODS))
+        if not isinstance(entries, list) or not all(isinstance(entry, str | dict) for entry in entries):
+            raise ValueError("methods must be a list of names or of tables")
+        methods = [as_method(entry) if isinstance(entry, str) else Method(**entry) for entry in entries]
+        own = {f.name: content.pop(f.name) for f in dataclasses.fields(Options)[2:] if f.name in content}
+        own |= {"settings": Settings(**content), "methods": [method.name for method in methods]}
+        own |= {k: [own[k]] for k in ("rate", "strength", "damping") if isinstance(own.get(k), int | float)}
+        return pydantic.TypeAdapter(Options).validate_python(own), {m.name: m for m in methods}, None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {describe(error)}") from error
+
+
+def _with_flags(methods: list[Method], options: Options) -> list[Method]:
+    """`methods` with each flag applied to those that it concerns."""
+    concerns: dict[str, Any] = {
+        "rate": lambda method: True,
+        "strength": lambda method: method.penalty,
+        "online": lambda method: method.penalty,
+        "estimator": lambda method: method.penalty in ("ewc", "kfac-ewc"),
+        "damping": lambda method: method.optimizer == "ng",
+    }
+    for name, applies in concerns.items():
+        if (value := getattr(options, name)) not in (None, ()):
+            if not any(map(applies, methods)):
+                raise ValueError(f"--{name} applies to none of these methods.")
+            methods = [dataclasses.replace(m, **{name: value}) if applies(m) else m for m in methods]
+    return methods
+
+
+def _default_folder(settings: Settings, methods: list[Method]) -> Path:
+    """The same options give the same folder, and so resume; others leave it alone."""
+    digest = hashlib.sha256(json.dumps([as_json(part) for part in (settings, *methods)]).encode()).hexdigest()
+    return Path("runs", f"{'data' if settings.data else settings.dataset}-{settings.scenario}-{digest[:6]}")

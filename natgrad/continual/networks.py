@@ -1,0 +1,82 @@
+"""The runner's networks, and what it asks of a user's."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from natgrad.continual.settings import Settings
+
+
+class Network(NamedTuple):
+    """Any model: `init(key, inputs)` gives its parameters, and `apply(params, inputs)` logits [B, outputs].
+
+    Training calls `train(params, inputs, key)` in the place of `apply` where it is given, as for dropout.
+    """
+
+    init: Callable[..., Any]
+    apply: Callable[..., Any]
+    train: Callable[..., Any] | None = None
+
+
+class _Classifier(nn.Module):
+    channels: tuple[int, ...]
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for channels in self.channels:
+            x = x.reshape(*x.shape[:3], -1)
+            x = nn.relu(nn.Conv(channels, (3, 3), strides=2, **_uniform(9 * x.shape[-1]))(x))
+        x = x.reshape(len(x), -1)
+        for width in self.widths[:-1]:
+            x = nn.relu(nn.Dense(width, **_uniform(x.shape[-1]))(x))
+        return nn.Dense(self.widths[-1], **_uniform(x.shape[-1]))(x)
+
+
+def _uniform(fan_in: int) -> dict[str, Any]:
+    """Weights and biases uniform in ±1/√fan_in, as in PyTorch, on which the published results rest."""
+
+    def draw(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        return jax.random.uniform(key, shape, dtype, -(fan_in**-0.5), fan_in**-0.5)
+
+    return {"kernel_init": draw, "bias_init": draw}
+
+
+def make_network(settings: Settings, outputs: int, own: Callable[[int], Any] | None) -> Network:
+    """`own(outputs)`, which is a `Network` or a linen module, or else the network that `settings` names."""
+    channels = (16, 32) if settings.network == "cnn" else ()
+    made = own(outputs) if own else _Classifier(channels, (*settings.hidden, outputs))
+    if isinstance(made, Network):
+        return made
+
+    def init(key: jax.Array, x: jax.Array) -> Any:
+        variables = made.init(key, x)
+        if others := sorted(set(variables) - {"params"}):
+            raise ValueError(
+                f"The runner keeps parameters only, but the network also has {others}. "
+                "Use LayerNorm or GroupNorm in the place of BatchNorm."
+            )
+        return variables
+
+    return Network(init, made.apply)
+
+
+def select_head(network: Network, heads: int, width: int) -> Callable[..., jax.Array]:
+    """`apply(params, inputs, (task, key))` -> the logits [B, width] of the task's head, among all heads'."""
+
+    def apply(params: Any, x: jax.Array, context: tuple[jax.Array, jax.Array | None]) -> jax.Array:
+        task, key = context
+        logits = (
+            network.train(params, x, key) if network.train and key is not None else network.apply(params, x)
+        )
+        if logits.shape != (len(x), heads * width):
+            raise ValueError(f"The network gave logits {logits.shape}, not {(len(x), heads * width)}.")
+        if heads == 1:
+            return logits
+        chosen = jax.nn.one_hot(task, heads, dtype=bool)[..., None]
+        return jnp.where(chosen, logits.reshape(len(x), heads, width), 0).sum(1)
+
+    return apply

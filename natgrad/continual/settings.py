@@ -1,0 +1,62 @@
+"""The protocol that every method of a run shares."""
+
+from typing import Annotated, Literal
+
+import pydantic
+from pydantic import Field, PositiveInt
+from pydantic.dataclasses import dataclass
+
+STRICT = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class Settings:
+    """The data, the tasks, the network and the training budget."""
+
+    dataset: Literal["digits", "mnist", "fashion-mnist"] = "digits"
+    """The data set, unless `data` names a file."""
+    data: str | None = None
+    """Your own examples, as .npz or CSV."""
+    label: str | None = None
+    """The column of `data` that holds the label."""
+    task_column: str | None = None
+    """The column of `data` that says which task a row belongs to."""
+    stream: Literal["permuted", "split", "rotated", "given"] | None = None
+    """How tasks are made. Default: given if the data names its tasks, else permuted."""
+    scenario: Literal["task", "domain", "class"] = "domain"
+    """task: one head a task, known at test time. domain: one shared head. class: one output a class."""
+    tasks: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """The number of tasks. Default: 5, or one for each pair of classes in a split stream."""
+    pad: Annotated[int, Field(ge=0, le=64)] = 0
+    """Zeros added on each side of an image."""
+    network: Literal["mlp", "cnn"] = "mlp"
+    """A ReLU network. The CNN has two strided convolutions before its dense layers."""
+    hidden: tuple[PositiveInt, ...] = (100, 100)
+    """The widths of the hidden dense layers."""
+    steps: PositiveInt = 500
+    """Steps a task. Natural gradient takes a quarter of them."""
+    batch_size: PositiveInt = 128
+    """Examples a step."""
+    fisher_rows: PositiveInt | None = None
+    """Estimate each Fisher on at most this many of the task's training examples. Default: all."""
+    validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """The share of the training examples that is held out, for sweeps and for the temperature."""
+    refit: bool = False
+    """Final runs train on the validation examples too, and so fit no temperature."""
+    sweep_seeds: PositiveInt = 1
+    """Seeds for each point of a sweep."""
+    sweep_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of its steps that a method takes in a sweep."""
+    curve_points: PositiveInt = 5
+    """Points of the learning curves in each task."""
+
+
+def describe(error: Exception) -> str:
+    """`error` in one short message; pydantic's own would run to three lines a fault."""
+    if not isinstance(error, pydantic.ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    place = ".".join(str(part) for part in first["loc"])
+    unknown = first["type"] == "unexpected_keyword_argument"
+    cause = "no such option" if unknown else first["msg"].removeprefix("Value error, ")
+    return f"{place[:100]}: {cause}" if place else cause

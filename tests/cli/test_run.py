@@ -1,0 +1,104 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from natgrad.cli import main
+from natgrad.continual import read_record, summarize
+
+pytestmark = pytest.mark.float32
+
+TINY = ["--tasks", "2", "--steps", "4", "--hidden", "--methods", "sgd"]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_bare_command_shows_forgetting_and_its_cure_and_repeats_no_work(capsys):
+    assert main(["run"]) == 0
+    (out,) = Path("runs").iterdir()
+    rows = {row["method"]: row for row in summarize(read_record(out))}
+    for cure in ("sgd+ewc", "ng+kfac-ewc"):
+        assert rows[cure]["average"] > rows["sgd"]["average"] + 0.1
+        assert rows[cure]["forgetting"] < rows["sgd"]["forgetting"] / 2
+    assert all((out / f"{name}.png").read_bytes()[1:4] == b"PNG" for name in ("average", "tasks", "matrices"))
+    first, record = capsys.readouterr(), (out / "record.json").read_bytes()
+    assert "domain-incremental" in first.out and "Training on" in first.err
+    assert main(["run"]) == 0
+    second = capsys.readouterr()
+    assert second.out == first.out and "4 of 4 runs are in the record already" in second.err
+    assert (out / "record.json").read_bytes() == record
+
+
+def test_flags_override_a_toml_file_a_record_repeats_its_run_and_plot_compares(capsys):
+    Path("a.toml").write_text(
+        'stream = "rotated"\ntasks = 2\nsteps = 99\nhidden = []\nseeds = 2\n'
+        '[[methods]]\nname = "mine"\noptimizer = "sgd"\nrate = [0.001, 0.5]\n'
+    )
+    assert main(["run", "--config", "a.toml", "--steps", "4", "--out", "a"]) == 0
+    assert "Warning: mine: the best rate, 0.5, lies at the edge" in capsys.readouterr().err
+    assert main(["run", "--config", "a", "--out", "b"]) == 0
+    a, b = read_record("a"), read_record("b")
+    assert (a.settings.steps, a.settings.stream, len(a.runs)) == (4, "rotated", 4)
+    assert [(run.accuracy, run.loss) for run in a.runs] == [(run.accuracy, run.loss) for run in b.runs]
+
+    assert main(["plot", "a", "b", "--out", "both", "--formats", "pdf"]) == 0
+    assert "b: mine" in Path("both/table.md").read_text("utf-8")
+    assert Path("both/sweeps.pdf").read_bytes().startswith(b"%PDF")
+    assert main(["plot", "a", "--out", "both"]) == main(["run", *TINY, "--out", "both"]) == 1
+    assert main(["run", *TINY, "--out", "a"]) == 1
+    assert capsys.readouterr().err.count("--overwrite") == 3
+    Path("a/average.png").unlink()
+    assert main(["plot", "a"]) == 0 and Path("a/average.png").exists()
+
+
+def test_a_csv_with_a_task_column_makes_its_own_stream():
+    values = np.random.default_rng(0).normal(size=200)
+    rows = [f"{v};{'cat' if v > 0 else 'dog'};{'north' if i % 2 else 'south'}" for i, v in enumerate(values)]
+    Path("pets.csv").write_text("\n".join(["size;Kind;site", *rows]))
+    flags = ["--data", "pets.csv", "--label", "kind", "--task-column", "site", "--rate", "3", "--out", "o"]
+    assert main(["run", *TINY, *flags]) == 0
+    (run,) = read_record("o").runs
+    assert sorted(run.tasks) == ["north", "south"] and min(run.accuracy[-1]) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run --methods adam+si", "Unknown penalty 'si'"),
+        ("run --methods sgd sgd", "name of its own"),
+        ("run --methods sgd --strength 3", "applies to none"),
+        ("run --steps 0", "steps"),
+        ("run --rate nan", "rate"),
+        ("run --seeds 0", "at least 1"),
+        ("run --stepz 3", "stepz"),
+        ("run --rate 1 2 --validation 0", "needs validation"),
+        ("run --dataset mnist --data-dir .", "train-images"),
+        ("run --data absent.csv --label y", "absent.csv"),
+        ("run --config typo.toml", "stepz: no such option"),
+        ("run --config broken.json", "damaged"),
+        ("plot absent", "no record"),
+        ("plot broken.json --out o", "damaged"),
+        ("calibrate absent.npz", "absent.npz"),
+    ],
+)
+def test_a_mistake_gives_a_short_message_and_writes_nothing(arguments, message, capsys):
+    Path("typo.toml").write_text("stepz = 3")
+    Path("broken.json").write_text('{"version": 1, "sett')
+    try:
+        status = main(arguments.split())
+    except SystemExit as stop:
+        status = stop.code
+    error = capsys.readouterr().err
+    assert status and message in error and len(error.splitlines()) < 15
+    assert len(list(Path().iterdir())) == 2
+
+
+def test_without_the_extra_the_command_names_it():
+    script = "import sys; sys.modules['tyro'] = None; from natgrad.cli import main; sys.exit(main(['run']))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 1 and "natgrad[experiments]" in done.stderr and "Traceback" not in done.stderr

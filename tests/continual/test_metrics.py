@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from natgrad.continual.metrics import calibration_error, mean_and_error, scores
+
+
+def test_the_matrix_is_read_as_after_by_on():
+    expected = {"average": 0.7, "forgetting": 0.3, "backward transfer": -0.3}
+    assert scores([[0.9, 0.5], [0.6, 0.8]]) == pytest.approx(expected)
+
+
+def test_forgetting_counts_from_the_best_accuracy_once_a_task_is_learned():
+    found = scores([[0.5, 1.0, 0.0], [0.9, 0.7, 0.0], [0.4, 0.6, 0.8]])
+    assert found == pytest.approx({"average": 0.6, "forgetting": 0.3, "backward transfer": -0.1})
+
+
+def test_one_task_divides_by_no_zero():
+    assert scores([[0.9]]) == {"average": 0.9, "forgetting": 0, "backward transfer": 0}
+
+
+def test_the_error_is_the_standard_error():
+    assert mean_and_error([1, 2, 6]) == pytest.approx((3, stats.sem([1, 2, 6])))
+
+
+def test_the_fitted_temperature_removes_the_calibration_error():
+    logits, labels = np.array([[2.0, 0]] * 4), np.array([0, 0, 0, 1])
+    assert calibration_error(logits, labels) == pytest.approx(1 / (1 + np.exp(-2)) - 0.75)
+    assert calibration_error(logits, labels, 2 / np.log(3)) == pytest.approx(0, abs=1e-12)

@@ -1,0 +1,128 @@
+import csv
+import dataclasses
+import json
+import random
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from natgrad.continual import Method, Record, Settings, plot, read_record, summarize
+from natgrad.continual.checkpoints import load_checkpoint
+from natgrad.continual.records import Run
+from natgrad.continual.runner import choose
+from natgrad.continual.summary import export_tables
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+def record_of(name, matrices):
+    runs = [
+        Run(
+            method=name, values={"rate": 0.1}, seed=seed, split="test", status="finished", accuracy=a, curve=a
+        )
+        for seed, a in enumerate(matrices)
+    ]
+    runs.append(Run(method=name, values={"rate": 0.1}, seed=9, split="test", status="diverged"))
+    settings = Settings(tasks=2, curve_points=1, stream="split", scenario="class")
+    fields = {"methods": [Method("sgd", name=name)], "chosen": {name: {"rate": 0.1}}, "runs": runs}
+    return Record(settings=settings, data="digits", checksum="", seeds=len(matrices), **fields)
+
+
+def test_the_table_has_mean_error_divergence_and_scenario():
+    record = record_of("sgd", [[[0.9, 0.5], [0.6, 0.8]], [[0.9, 0.5], [0.2, 0.8]]])
+    (row,) = summarize(record)
+    assert (row["average"], row["average error"]) == pytest.approx((0.6, 0.1))
+    markdown = export_tables(record)["md"]
+    assert "| sgd | 60.0 ± 10.0 | 50.0 ± 20.0 | -50.0 ± 20.0 |" in markdown
+    assert "class-incremental" in markdown and "2 (+1 diverged)" in markdown
+
+
+def test_names_stay_plain_text(tmp_path):
+    name = r"=_a|$\x$ <b>%"
+    plot(record_of(name, [[[0.9, 0.5], [0.6, 0.8]]]), tmp_path, formats=["svg"])
+    text = {path.suffix: path.read_text("utf-8") for path in tmp_path.glob("table.*")}
+    assert list(csv.reader(text[".csv"].splitlines()))[1][0] == "'" + name
+    assert r"| =\_a\|\$\\x\$ \<b\>% |" in text[".md"]
+    assert r"=\_a\textbar{}\$\textbackslash{}x\$ \textless{}b\textgreater{}\% &" in text[".tex"]
+    for figure in ("average", "tasks", "matrices"):
+        assert name in ElementTree.parse(tmp_path / f"{figure}.svg").getroot().itertext()
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "rate", "warning"),
+    [
+        ([0.5, 0.9, None], 2, None),
+        ([0.9, 0.9, 0.9], 2, None),
+        ([0.5, 0.6, 0.7], 3, "edge"),
+        ([None, None, None], 2, "diverged"),
+    ],
+)
+def test_the_choice_passes_over_diverged_points_and_warns_at_an_edge(accuracies, rate, warning):
+    runs = [
+        Run(method="sgd", values={"rate": index + 1}, seed=0, split="validation", status="diverged")
+        for index in range(3)
+    ]
+    for run, accuracy in zip(runs, accuracies, strict=True):
+        if accuracy:
+            run.status, run.accuracy = "finished", [[accuracy] * 2]
+    record = dataclasses.replace(record_of("sgd", [[[1, 1]] * 2]), runs=runs)
+    values, warnings = choose(Method("sgd", rate=(3, 1, 2)), record)
+    assert values == {"rate": rate}
+    assert [warning in message for message in warnings] == ([True] if warning else [])
+
+
+def test_version_1_files_still_load():
+    assert [row["seeds"] for row in summarize(read_record(FORMATS / "record-1.json"))] == [1]
+    done, run, state = load_checkpoint(FORMATS / "1.checkpoint", {"w": np.zeros(2)})
+    assert (done, run.method, state["w"].tolist()) == (1, "sgd", [1, 2])
+
+
+def test_a_damaged_or_foreign_checkpoint_is_refused(tmp_path):
+    data = (FORMATS / "1.checkpoint").read_bytes()
+    for damaged in (b"", data[:-1], data[:-1] + b"x", data.replace(b"checkpoint 1", b"checkpoint 2")):
+        (tmp_path / "c").write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            load_checkpoint(tmp_path / "c", {"w": np.zeros(2)})
+    with pytest.raises(ValueError, match="another network"):
+        load_checkpoint(FORMATS / "1.checkpoint", {"w": np.zeros(3)})
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"[]", b"\xff\x00\x01", b"[" * 100_000, b'{"version": 2}', b'{"version": 1}']
+)
+def test_a_file_that_is_no_record_gives_a_clear_error(tmp_path, content):
+    (tmp_path / "record.json").write_bytes(content)
+    with pytest.raises(ValueError, match=r"record\.json is damaged, or is not a record"):
+        read_record(tmp_path)
+
+
+def mutate(content, rng):
+    """Replace or delete one value, at any depth."""
+    while True:
+        key = rng.choice(list(content) if isinstance(content, dict) else range(len(content)))
+        if not (isinstance(content[key], dict | list) and content[key] and rng.random() < 0.8):
+            break
+        content = content[key]
+    content[key] = rng.choice(
+        [None, -1, 0, 3, 1e308, 10**400, float("nan"), "x", "\ud800", [], {}, [[]], True]
+    )
+    if rng.random() < 0.3:
+        del content[key]
+
+
+def test_a_mutated_record_is_refused_in_one_line_or_still_makes_a_table(tmp_path):
+    rng, path, refused = random.Random(0), tmp_path / "record.json", 0
+    for _ in range(300):
+        content = json.loads((FORMATS / "record-1.json").read_text("utf-8"))
+        mutate(content, rng)
+        path.write_text(json.dumps(content))
+        try:
+            record = read_record(path)
+        except ValueError as error:
+            refused += 1
+            assert "damaged" in str(error) and "\n" not in str(error)
+        else:
+            assert export_tables(record)["md"].encode()
+    assert refused > 150

@@ -1,0 +1,260 @@
+import dataclasses
+import errno
+import os
+import subprocess
+import sys
+
+import filelock
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import optimize, special
+
+import natgrad
+from natgrad.continual import Method, Network, Settings, Task, read_record, run, sequence, summarize
+from natgrad.continual.networks import make_network, select_head
+from natgrad.continual.streams import Stream
+
+pytestmark = [pytest.mark.float32, pytest.mark.filterwarnings("ignore:No best temperature")]
+
+SMALL = Settings(hidden=(), steps=6, batch_size=16, curve_points=2, validation=0.2)
+
+
+def make_tasks(count=3):
+    rng, tasks = np.random.default_rng(0), []
+    for _ in range(count):
+        x = rng.normal(size=(120, 4))
+        y = (x @ rng.normal(size=(4, 3)) + rng.normal(size=(120, 3))).argmax(1)
+        tasks.append(Task((x[:20], y[:20]), (x[20:], y[20:])))
+    return tasks
+
+
+TASKS = make_tasks()
+
+
+def linear(outputs):
+    return Network(lambda key, x: jnp.zeros((x.shape[1], outputs)), lambda w, x: x @ w)
+
+
+def go(methods, settings=SMALL, **options):
+    return run(settings, methods, **{"tasks": TASKS, "network": linear, "progress": False} | options)
+
+
+def numbers(record):
+    return [dataclasses.replace(each, seconds=0) for each in record.runs]
+
+
+@pytest.mark.parametrize(
+    ("online", "fresh", "schedule"), [(False, False, "constant"), (True, True, "linear")]
+)
+def test_ewc_with_momentum_equals_a_numpy_implementation(online, fresh, schedule):
+    # A batch is a whole epoch, so the order of the rows cannot matter.
+    options = {"online": online, "fresh": fresh, "schedule": schedule, "options": {"momentum": 0.5}}
+    (result,) = go([Method("sgd", "ewc", rate=0.3, strength=4, **options)]).runs
+    stream = Stream(SMALL, TASKS, None)
+    rows, w, velocity, terms = stream.draw(0), np.zeros((4, 3)), 0, []
+    for task in range(3):
+        x, y, losses = stream.x[rows.train[task]], stream.y[rows.train[task]], []
+        velocity = 0 if fresh else velocity
+        for step in range(6):
+            p = special.softmax(x @ w, axis=1)
+            losses.append(-np.log(p[np.arange(16), y]).mean())
+            velocity = 0.5 * velocity + x.T @ (p - np.eye(3)[y]) / 16 + 4 * sum(f * (w - a) for f, a in terms)
+            w = w - 0.3 * (1 - step / 6 if schedule == "linear" else 1) * velocity
+        p = special.softmax(x @ w, axis=1)
+        terms.append(((x**2).T @ (p * (1 - p)) / 16, w))
+        terms = [(sum(f for f, _ in terms), w)] if online else terms
+        np.testing.assert_allclose(result.loss[2 * task :][:2], np.reshape(losses, (2, 3)).mean(1), rtol=1e-4)
+        accuracy = [np.mean((stream.x[test] @ w).argmax(1) == stream.y[test]) for test in rows.test]
+        np.testing.assert_allclose(result.accuracy[task], accuracy)
+    assert result.curve[-1] == result.accuracy[-1]
+    assert result.stored_bytes == pytest.approx(2 * 12 * 4 * (1 if online else 2), abs=16)
+
+    held = np.concatenate(rows.validation)
+    z, y = stream.x[held] @ w, stream.y[held]
+    fit = optimize.minimize_scalar(lambda a: -special.log_softmax(a * z, 1)[np.arange(len(y)), y].sum())
+    assert result.temperature[-1] == pytest.approx(1 / fit.x, rel=1e-3)
+    for errors, t in ((result.ece, 1), (result.scaled_ece, result.temperature[-1])):
+        tests = [(special.softmax(stream.x[test] @ w / t, axis=1), stream.y[test]) for test in rows.test]
+        expected = np.mean([natgrad.inference.expected_calibration_error(*test) for test in tests])
+        assert (len(errors), errors[-1]) == (3, pytest.approx(expected, abs=1e-4))
+
+
+def test_zero_strength_is_plain_training_and_a_diverged_run_stops_no_other():
+    wild = Method("sgd", "l2", strength=1e12)
+    record = go([wild, Method("sgd", "ewc", strength=0), "sgd"])
+    runs = {each.method: each for each in record.runs}
+    assert runs["sgd+ewc"].loss == runs["sgd"].loss
+    assert (runs["sgd+l2"].status, len(runs["sgd+l2"].accuracy)) == ("diverged", 1)
+    assert [(row["seeds"], row["diverged"]) for row in summarize(record)] == [(0, 1), (1, 0), (1, 0)]
+
+
+def test_seeds_tasks_and_sweep_values_share_one_trace():
+    traces = []
+
+    def counted(outputs):
+        return Network(linear(outputs).init, lambda w, x: traces.append(1) or x @ w)
+
+    def count(methods, **options):
+        traces.clear()
+        go(methods, dataclasses.replace(SMALL, sweep_fraction=0.5), network=counted, **options)
+        return len(traces)
+
+    once = count([Method("adam", "ewc"), Method("ng", "kfac-ewc", damping=1)], tasks=TASKS[:2])
+    sweeps = [
+        Method("adam", "ewc", rate=(0.1, 0.2)),
+        Method("ng", "kfac-ewc", strength=(1, 2), damping=(1, 2)),
+    ]
+    with pytest.warns(UserWarning, match="edge"):
+        assert count(sweeps, seeds=2) == once
+
+
+def test_a_sweep_is_chosen_on_validation_data_alone():
+    x = np.random.default_rng(0).normal(size=(200, 4))
+    y = np.int32(x[:, 0] > 0)
+    # Weights start wrong, so only a large rate fits. The test labels are flipped, and favour a small one.
+    options = {
+        "tasks": [Task((x, y), (x, 1 - y))],
+        "network": lambda _: Network(lambda *_: jnp.zeros((4, 2)).at[0, 0].set(1), lambda w, x: x @ w),
+    }
+    with pytest.warns(UserWarning, match="the best rate, 1, lies at the edge"):
+        record = go([Method("sgd", rate=(1e-4, 1))], **options)
+    assert record.chosen == {"sgd": {"rate": 1}}
+    assert summarize(record)[0]["average"] < 0.2
+
+
+@pytest.mark.filterwarnings("ignore:.*edge of its grid")
+def test_runs_side_by_side_equal_runs_one_by_one():
+    method = Method("sgd", "l2", rate=0.3, strength=(0.1, 0.5, 1e12))
+    alone, together = (go([method], seeds=3, side_by_side=width) for width in (1, 2))
+    assert [each.status for each in together.runs].count("diverged") == 1
+    for one, other in zip(alone.runs, together.runs, strict=True):
+        assert (one.key, one.accuracy) == (other.key, other.accuracy)
+        np.testing.assert_allclose(one.loss, other.loss, rtol=1e-4)
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+def test_a_fault_in_any_write_leaves_a_folder_that_resumes_to_the_same_result(tmp_path, monkeypatch, fault):
+    method, writes, trained = Method("adam", "l2", rate=0.1, online=False), [], []
+    expected, sync, finish = go([method], seeds=2), os.fsync, sequence.Member.finish_task
+
+    def failing(descriptor):
+        writes.append(1)
+        if len(writes) == allowed:
+            raise fault
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", failing)
+    monkeypatch.setattr(sequence.Member, "finish_task", lambda *a: trained.append(1) or finish(*a))
+    for allowed in (4, 4, 5):  # noqa: B007  a checkpoint, the record, a checkpoint of the next seed
+        writes.clear()
+        with pytest.raises(type(fault)):
+            go([method], seeds=2, out=tmp_path)
+        assert read_record(tmp_path).methods == [method]
+    allowed = 0
+    assert numbers(go([method], seeds=2, out=tmp_path)) == numbers(expected) == numbers(read_record(tmp_path))
+    assert len(trained) == 2 * 3 + 3  # each fault lost one task's work
+    assert {path.name for path in tmp_path.iterdir()} <= {"record.json", ".lock"}
+
+
+def test_a_folder_takes_more_seeds_methods_and_values_but_no_other_change(tmp_path):
+    with pytest.raises(ValueError, match="refuses its options"):  # and leaves nothing in the way
+        go([Method("sgd", options={"momentun": 0.9})], out=tmp_path)
+    (first,) = go(["sgd"], out=tmp_path).runs
+    more = go(["adam", "sgd"], seeds=2, out=tmp_path)
+    assert len(more.runs) == 4 and first in more.runs  # with its time, so it did not run again
+    with pytest.warns(UserWarning, match="edge"):
+        assert first in go([Method("sgd", rate=(0.1, 0.2))], out=tmp_path).runs
+    before = (tmp_path / "record.json").read_bytes()
+    for change in (
+        {"methods": [Method("adam", rate=0.5)]},
+        {"methods": ["adam"], "settings": dataclasses.replace(SMALL, steps=7)},
+        {"methods": ["adam"], "tasks": TASKS[::-1]},
+        {"methods": ["adam"], "network": None},
+    ):
+        with pytest.raises(FileExistsError, match="--overwrite"):
+            go(**change, out=tmp_path)
+    with filelock.FileLock(tmp_path / ".lock"), pytest.raises(OSError, match="Another run"):
+        go(["sgd"], out=tmp_path)
+    assert (tmp_path / "record.json").read_bytes() == before
+    again = go([Method("sgd", rate=0.5)], out=tmp_path, overwrite=True)
+    assert [(each.method, each.values["rate"]) for each in again.runs] == [("adam", 1e-3)] * 2 + [
+        ("sgd", 0.5)
+    ]
+
+
+def test_a_new_method_needs_no_change_to_the_runner():
+    def flat(model, params, batches):
+        return natgrad.operators.Diagonal.of(jax.tree.map(jnp.ones_like, params))
+
+    own = Method(lambda rate: optax.scale(-rate), flat, name="own", rate=0.1, strength=2)
+    mine, builtin = go([own, Method("sgd", "l2", strength=2)]).runs
+    assert mine.loss == builtin.loss
+
+
+def test_joint_training_learns_conflicting_tasks_through_their_own_heads():
+    x = np.random.default_rng(0).normal(size=(200, 4))
+    tasks = [Task((x, y), (x, y)) for y in (np.int32(x[:, 0] > 0), np.int32(x[:, 0] < 0))]
+    settings = dataclasses.replace(SMALL, scenario="task", steps=40, refit=True)
+    (joint,) = go([Method("sgd", joint=True, rate=1)], settings, tasks=tasks).runs
+    assert min(joint.accuracy[0]) > 0.9
+    assert (joint.stored_bytes, joint.temperature) == (400 * 4 * 4, [])
+
+
+def test_the_fisher_of_a_task_uses_its_head_alone():
+    model = natgrad.Model(select_head(linear(6), 3, 2), natgrad.likelihoods.Categorical())
+    batch = natgrad.Batch(np.ones((5, 1), np.float32), context=(np.int32(1), None))
+    fisher = natgrad.fisher(model, jnp.zeros((1, 6)), batch)
+    np.testing.assert_allclose(fisher.diagonal(), [[0, 0, 0.25, 0.25, 0, 0]], atol=1e-6)
+
+
+def test_networks_start_uniform_within_the_inverse_root_of_the_fan_in():
+    network = make_network(Settings(network="cnn", hidden=(50,)), 40, None)
+    for layer in jax.jit(network.init)(jax.random.key(0), np.ones((1, 8, 8)))["params"].values():
+        bound = np.prod(layer["kernel"].shape[:-1]) ** -0.5
+        assert all(0.7 * bound < abs(leaf).max() <= bound for leaf in layer.values())
+
+
+def test_dropout_acts_in_training_and_batch_statistics_are_refused():
+    def dropping(outputs):
+        return linear(outputs)._replace(
+            train=lambda w, x, key: x * jax.random.bernoulli(key, 0.5, x.shape) @ w
+        )
+
+    plain, dropped = (go(["sgd"], network=network).runs[0] for network in (linear, dropping))
+    assert dropped.status == "finished" and dropped.loss != plain.loss
+    with pytest.raises(ValueError, match="batch_stats"):
+        go(["sgd"], network=lambda outputs: nn.BatchNorm(use_running_average=True))
+
+
+def test_four_devices_share_the_runs_and_give_the_result_of_one(tmp_path):
+    script = f"""
+import threading, jax
+jax.config.update("jax_num_cpu_devices", 4)
+from natgrad.continual import Settings, run, sequence
+used, finish, barrier = set(), sequence.Member.finish_task, threading.Barrier(4, timeout=300)
+def watched(member, lesson):
+    barrier.wait()
+    finish(member, lesson)
+    used.update(*(leaf.devices() for leaf in jax.tree.leaves(member.state)))
+sequence.Member.finish_task = watched
+run(Settings(hidden=(), steps=6, tasks=2), ["sgd+l2"], seeds=4, out={str(tmp_path)!r})
+assert len(used) == 4, used
+"""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0 and "4 × cpu" in done.stderr, done.stderr
+    alone = run(Settings(hidden=(), steps=6, tasks=2), ["sgd+l2"], seeds=4, progress=False)
+    shared = read_record(tmp_path)
+    np.testing.assert_allclose(
+        [each.loss for each in shared.runs], [each.loss for each in alone.runs], rtol=1e-3
+    )
+
+
+def test_a_fisher_that_overflows_is_a_divergence():
+    huge = [TASKS[0], TASKS[1]._replace(train=(1e25 * TASKS[1].train[0], TASKS[1].train[1])), TASKS[2]]
+    (result,) = go([Method("sgd", "ewc", rate=1e-60)], tasks=huge).runs
+    assert (result.status, len(result.accuracy)) == ("diverged", 2)
