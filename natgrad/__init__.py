@@ -4,7 +4,30 @@ from natgrad import inference, likelihoods, operators
 from natgrad.estimation.fisher import fisher
 from natgrad.estimation.plan import explain
 from natgrad.ewc import EWC
-from natgrad.inference import fisher_scoring, fit_temperature
-from natgrad.inference.laplace import posterior
+from natgrad.inference import fisher_scoring, fit_temperature, posterior
 from natgrad.model import Batch, Model, kl
+from natgrad.optimizer.proximal import proximal
+from natgrad.optimizer.state import diagnostics
+from natgrad.optimizer.transform import natural_gradient, scale_by_fisher
 from natgrad.storage import load, save
+
+__all__ = [
+    "EWC",
+    "Batch",
+    "Model",
+    "diagnostics",
+    "explain",
+    "fisher",
+    "fisher_scoring",
+    "fit_temperature",
+    "inference",
+    "kl",
+    "likelihoods",
+    "load",
+    "natural_gradient",
+    "operators",
+    "posterior",
+    "proximal",
+    "save",
+    "scale_by_fisher",
+]

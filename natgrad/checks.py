@@ -50,7 +50,9 @@ def require_scalar(name: str, value: Any, *, positive: bool = False) -> None:
         or (0 <= float(value) < np.inf and not (positive and float(value) == 0))
     ):
         return
-    raise ValueError(f"{name} must be a finite number {'above' if positive else 'of at least'} 0; got {value}.")
+    raise ValueError(
+        f"{name} must be a finite number {'above' if positive else 'of at least'} 0; got {value}."
+    )
 
 
 def require_count(name: str, value: Any) -> None:

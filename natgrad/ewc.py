@@ -102,7 +102,9 @@ class EWC(Penalty):
         """
         require_choice("structure", structure, ("dense", "diagonal", "kfac", "ekfac"))
         options: Any = {"structure": structure, "estimator": "sampled", "max_factor_size": max_factor_size}
-        shapes = jax.eval_shape(lambda p, b: fisher(model, p, b, key=jax.random.key(0), **options), params, batch)
+        shapes = jax.eval_shape(
+            lambda p, b: fisher(model, p, b, key=jax.random.key(0), **options), params, batch
+        )
         return cls(jax.tree.map(jnp.zeros_like, shapes), params, strength)
 
     @property
@@ -183,5 +185,7 @@ def curvature(penalty: Penalty) -> Operator:
 
 def gradient(penalty: Penalty, params: PyTree) -> Leaves:
     """The penalty's gradient, Σ λ·F·(θ − anchor), in float32 at least."""
-    terms = [[t.strength * x for x in jax.tree.leaves(t.fisher.matvec(t._offset(params)))] for t in penalty.terms]
+    terms = [
+        [t.strength * x for x in jax.tree.leaves(t.fisher.matvec(t._offset(params)))] for t in penalty.terms
+    ]
     return [jnp.asarray(sum(leaves)) for leaves in zip(*terms, strict=True)]

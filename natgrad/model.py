@@ -114,8 +114,14 @@ def as_batch(data: Any) -> Batch:
     if any(isinstance(field, Batch) for field in data):
         raise TypeError("A tuple is one batch's fields, but this one holds Batches. Put a stream in a list.")
     inputs, targets, weights, context = Batch(*data)
-    if any(isinstance(x, dict | tuple) and np.ndim(jax.tree.leaves(x)[0]) for x in (targets, weights) if x is not None):
-        raise TypeError("targets and weights must each be one array. To give several batches, put them in a list.")
+    if any(
+        isinstance(x, dict | tuple) and np.ndim(jax.tree.leaves(x)[0])
+        for x in (targets, weights)
+        if x is not None
+    ):
+        raise TypeError(
+            "targets and weights must each be one array. To give several batches, put them in a list."
+        )
     targets, weights = (None if x is None else _as_array(x) for x in (targets, weights))
     batch = Batch(jax.tree.map(_as_array, inputs), targets, weights, context)
     shapes = [x.shape for x in jax.tree.leaves(batch[:3])]

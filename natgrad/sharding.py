@@ -1,3 +1,9 @@
 """Placeholders."""
-def automatic(f): return f
-def placed_like(x, params): return x
+
+
+def automatic(f):
+    return f
+
+
+def placed_like(x, params):
+    return x

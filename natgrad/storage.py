@@ -42,8 +42,15 @@ def save(path: str | os.PathLike[str], value: Operator | Penalty) -> None:
         raise TypeError(f"save takes a path and then an operator or a penalty; got {type(value).__name__}.")
     space = value.space if isinstance(value, Operator) else value.terms[0].fisher.space
     arrays: dict[str, np.ndarray] = {}
-    header = json.dumps({"paths": space.paths, "shapes": space.shapes, "value": _encode(value, arrays)}, default=int)
-    metadata = {"format": "natgrad", "version": str(VERSION), "header": header, "sha256": _digest(header, arrays)}
+    header = json.dumps(
+        {"paths": space.paths, "shapes": space.shapes, "value": _encode(value, arrays)}, default=int
+    )
+    metadata = {
+        "format": "natgrad",
+        "version": str(VERSION),
+        "header": header,
+        "sha256": _digest(header, arrays),
+    }
     write_atomically(path, safetensors.numpy.save(arrays, metadata))
 
 
@@ -55,9 +62,13 @@ def load(path: str | os.PathLike[str], *, like: PyTree) -> Any:
         saved = Space(None, tuple(header["paths"]), tuple(map(tuple, header["shapes"])))
     except (KeyError, TypeError) as error:
         raise _damaged(path, error) from error
-    saved.require(space, f"{path} was saved for other parameters. Load it with those, then call grow if they grew.")
+    saved.require(
+        space, f"{path} was saved for other parameters. Load it with those, then call grow if they grew."
+    )
     if not jax.config.jax_enable_x64 and any(x.dtype == np.float64 for x in arrays.values()):
-        warnings.warn(f"{path} holds float64, which is rounded to float32 unless jax_enable_x64 is on.", stacklevel=2)
+        warnings.warn(
+            f"{path} holds float64, which is rounded to float32 unless jax_enable_x64 is on.", stacklevel=2
+        )
     try:
         return _decode(header["value"], arrays, space)
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
@@ -76,14 +87,18 @@ def _read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
     if not ours:
         raise ValueError(f"{path} was not written by natgrad.save.")
     if metadata.get("version") != str(VERSION):
-        raise ValueError(f"{path} has format version {metadata.get('version')}; this natgrad reads {VERSION}. Upgrade natgrad.")
+        raise ValueError(
+            f"{path} has format version {metadata.get('version')}; this natgrad reads {VERSION}. Upgrade natgrad."
+        )
     if metadata.get("sha256") != _digest(metadata.get("header", ""), arrays):
         raise _damaged(path, "its checksum does not match")
     return json.loads(metadata["header"]), arrays
 
 
 def _damaged(path: Any, cause: Any) -> ValueError:
-    return ValueError(f"{path} is truncated, damaged or no natgrad file ({cause}). Restore it from a copy, or save it again.")
+    return ValueError(
+        f"{path} is truncated, damaged or no natgrad file ({cause}). Restore it from a copy, or save it again."
+    )
 
 
 def _digest(header: str, arrays: dict[str, np.ndarray]) -> str:
@@ -101,10 +116,16 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return name
     kind = next((name for name, cls in _KINDS.items() if type(value) is cls), None)
     if kind is None and isinstance(value, Operator):
-        raise ValueError('An implicit operator is its model and data, so it cannot be saved. Use structure="dense" or "kfac".')
+        raise ValueError(
+            'An implicit operator is its model and data, so it cannot be saved. Use structure="dense" or "kfac".'
+        )
     if kind is None:
         return [_encode(item, arrays) for item in value] if isinstance(value, tuple | list) else value
-    fields = value._asdict() if isinstance(value, tuple) else {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+    fields = (
+        value._asdict()
+        if isinstance(value, tuple)
+        else {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+    )
     fields.pop("space", None)
     if kind == "ewc":
         fields["anchor"] = jax.tree.leaves(fields["anchor"])

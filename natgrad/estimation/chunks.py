@@ -12,7 +12,10 @@ from natgrad.checks import PyTree
 from natgrad.estimation.examples import Examples
 from natgrad.model import Batch, map_rows, row_count
 
-_CPU_BYTES, _ACCELERATOR_BYTES = 2**24, 2**30  # a chunk's activations: near the cache, or enough to fill a GPU
+_CPU_BYTES, _ACCELERATOR_BYTES = (
+    2**24,
+    2**30,
+)  # a chunk's activations: near the cache, or enough to fill a GPU
 
 
 def total(term: Callable[[Array], PyTree], count: int) -> PyTree:
@@ -21,7 +24,9 @@ def total(term: Callable[[Array], PyTree], count: int) -> PyTree:
         return term(jnp.int32(0))
     term = jax.jit(term)  # so that finding its shapes and looping over it share one trace
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, jnp.int32(0)))
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), lambda i, x: jax.tree.map(jnp.add, x, term(i)), zeros)
+    return jax.lax.fori_loop(
+        jnp.int32(0), jnp.int32(count), lambda i, x: jax.tree.map(jnp.add, x, term(i)), zeros
+    )
 
 
 def default_chunk_size(examples: Examples, extra: int) -> int:
@@ -32,7 +37,9 @@ def default_chunk_size(examples: Examples, extra: int) -> int:
     return max(1, max(budget // 4, 4 * examples.space.size) // max(numbers, 1)) * jax.device_count()
 
 
-def over_chunks(function: Callable[[Batch, Array], Any], batch: Batch, first_row: Array | int, size: int) -> Any:
+def over_chunks(
+    function: Callable[[Batch, Array], Any], batch: Batch, first_row: Array | int, size: int
+) -> Any:
     """The sum of `function(chunk, rows)`, where `rows` numbers a chunk's examples from `first_row`.
 
     Chunk i takes every k-th row from row i, so that a batch sharded over devices stays sharded.
@@ -49,6 +56,8 @@ def over_chunks(function: Callable[[Batch, Array], Any], batch: Batch, first_row
     rows = jnp.int32(first_row) + count * jnp.arange(row_count(batch), dtype=jnp.int32)
 
     def term(i: Array) -> Any:
-        return function(map_rows(lambda x: jax.lax.dynamic_index_in_dim(x, i, 1, keepdims=False), batch), rows + i)
+        return function(
+            map_rows(lambda x: jax.lax.dynamic_index_in_dim(x, i, 1, keepdims=False), batch), rows + i
+        )
 
     return total(term, count)

@@ -28,6 +28,17 @@ def weighted_root(likelihood: Likelihood, outputs: Array, weights: Array | None,
     return _weighted(likelihood.root(keep(outputs, weights), v), outputs, weights)
 
 
+def transposed_root(likelihood: Likelihood, outputs: Array, weights: Array | None, change: Array) -> Array:
+    """√w·Sᵀ·change. Half its squared length is the KL divergence that a small change of the outputs makes."""
+    _, pull = jax.vjp(lambda v: weighted_root(likelihood, outputs, weights, v), jnp.zeros_like(outputs))
+    return pull(keep(change, weights))[0]
+
+
+def output_product(likelihood: Likelihood, outputs: Array, weights: Array | None, change: Array) -> Array:
+    """w·S·Sᵀ·change."""
+    return weighted_root(likelihood, outputs, weights, transposed_root(likelihood, outputs, weights, change))
+
+
 def _weighted(cotangent: Array, outputs: Array, weights: Array | None) -> Array:
     cotangent = jnp.where(jnp.isnan(outputs), jnp.nan, cotangent).astype(outputs.dtype)
     if weights is None:

@@ -32,18 +32,26 @@ class Examples:
 
     Attributes:
         reduces: Whether its jaxpr combines rows. That suggests coupling, which `coupled` then measures.
+        eps: The rounding error of the coarsest type that it computes in.
     """
 
     def __init__(self, model: Model, params: PyTree, batch: Batch) -> None:
         self.model, self.space, self.context = model, Space.of(params), batch.context
         self.leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(params)]
         if not any(map(is_float, self.leaves)):
-            raise TypeError("params holds no floating-point leaf. Write 0.0 for 0, and pass params before data.")
+            raise TypeError(
+                "params holds no floating-point leaf. Write 0.0 for 0, and pass params before data."
+            )
         self._noisy = self.reduces = False
         if not isinstance(model.apply, _WholeBatch):
-            self.reduces, self._noisy = survey(lambda s, x: self._outputs(s[0], x, s[1]), (self.leaves, self.context), batch.inputs)
+            self.reduces, self._noisy = survey(
+                lambda s, x: self._outputs(s[0], x, s[1]), (self.leaves, self.context), batch.inputs
+            )
         example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch.inputs)
         self.trace = Trace(self.one, self.leaves, example, self.context, jnp.int32(0))
+        self.eps = max(
+            float(jnp.finfo(x.dtype).eps) for x in self.trace.values() + self.leaves if is_float(x)
+        )
 
     def _outputs(self, leaves: list[Array], inputs: PyTree, context: PyTree) -> Array:
         return self.model.outputs(self.space.unflatten(leaves), Batch(inputs, context=context))
@@ -57,7 +65,9 @@ class Examples:
     def each(self, leaves: list[Array], inputs: PyTree, rows: Array) -> Array:
         return jax.vmap(self.one, (None, 0, None, 0))(leaves, inputs, self.context, rows)
 
-    def of_floats(self, function: Callable[[list[Array]], Any]) -> tuple[Callable[[dict], Any], dict[int, Array]]:
+    def of_floats(
+        self, function: Callable[[list[Array]], Any]
+    ) -> tuple[Callable[[dict], Any], dict[int, Array]]:
         """`function` of the floating-point leaves alone, and those leaves by index."""
         floats = {i: leaf for i, leaf in enumerate(self.leaves) if is_float(leaf)}
         return lambda given: function([given.get(i, leaf) for i, leaf in enumerate(self.leaves)]), floats
@@ -72,7 +82,9 @@ class Examples:
             return jnp.array(False), jnp.array(False)
         counted = jnp.ones(n, bool) if batch.weights is None else (batch.weights != 0).reshape(n, -1).any(1)
         ranks = jnp.linspace(1, counted.sum(), min(n, _PROBE_ROWS)).round().astype(int)
-        inputs = jax.tree.map(lambda x: x[jnp.searchsorted(counted.cumsum(), ranks).clip(max=n - 1)], batch.inputs)
+        inputs = jax.tree.map(
+            lambda x: x[jnp.searchsorted(counted.cumsum(), ranks).clip(max=n - 1)], batch.inputs
+        )
         rows = jnp.arange(len(ranks), dtype=jnp.int32)
 
         def among_copies(leaves: list[Array], row: Array) -> Array:
@@ -94,10 +106,14 @@ class Examples:
             gap = sum(((x - y) ** 2).sum() for x, y in zip(first, second, strict=True))
             return jnp.asarray(gap > tolerance**2 * sum((x**2).sum() for x in first + second))
 
-        eps = max(float(jnp.finfo(x.dtype).eps) for x in self.trace.values() + self.leaves if is_float(x))
-        together, alone = response(lambda leaves: self._outputs(leaves, inputs, self.context)), response(apart)
+        together, alone = (
+            response(lambda leaves: self._outputs(leaves, inputs, self.context)),
+            response(apart),
+        )
         # Rounding can tip a ReLU, which moves the gradient far more than the output.
-        coupled = differ(together[0], alone[0], 3 * eps**0.5) | differ(together[1], alone[1], eps**0.25)
+        coupled = differ(together[0], alone[0], 3 * self.eps**0.5) | differ(
+            together[1], alone[1], self.eps**0.25
+        )
         flat = ravel([(x != x[:1]).any() for x in jax.tree.leaves(inputs)])
         return coupled, coupled | flat.any()
 
@@ -125,7 +141,11 @@ def as_one_example(model: Model, params: PyTree, batch: Batch) -> tuple[Model, P
     """A coupled batch as a single example whose tokens are its rows."""
     if batch.weights is None:
         batch = batch._replace(weights=jnp.ones(row_count(batch), jnp.float32))
-    return Model(_WholeBatch(model), model.likelihood), params, map_rows(lambda x: jnp.asarray(x)[None], batch)
+    return (
+        Model(_WholeBatch(model), model.likelihood),
+        params,
+        map_rows(lambda x: jnp.asarray(x)[None], batch),
+    )
 
 
 def separately(model: Model, params: PyTree, batch: Batch) -> Examples | None:

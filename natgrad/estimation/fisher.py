@@ -84,18 +84,24 @@ def fisher(
     if structure == "implicit":
         return _implicit(request, params, list(_read(request, model, params, data)), key)
     if structure == "dense":
-        require_dense_room(space.size, dtype, 'Use structure="implicit" for exact products, or "kfac" or "diagonal".')
+        require_dense_room(
+            space.size, dtype, 'Use structure="implicit" for exact products, or "kfac" or "diagonal".'
+        )
     if structure != "ekfac":
         return placed_like(_explicit(request, model, params, data, key), params)
     if isinstance(data, Iterator):
-        raise ValueError('structure="ekfac" reads the data twice, which an iterator cannot be. Pass a list of batches.')
+        raise ValueError(
+            'structure="ekfac" reads the data twice, which an iterator cannot be. Pass a list of batches.'
+        )
     kfac = _explicit(request._replace(structure="kfac"), model, params, data, key)
     ekfac = _explicit(request, model, params, data, key, _bases(kfac))
     changed = ~jnp.isclose(kfac.count, ekfac.count, rtol=1e-4)
     return guard(ekfac, {'structure="ekfac" reads the data twice, but got other data. Pass a list.': changed})
 
 
-def _explicit(request: _Request, model: Model, params: PyTree, data: Any, key: Array | None, bases: Any = ()) -> Operator:
+def _explicit(
+    request: _Request, model: Model, params: PyTree, data: Any, key: Array | None, bases: Any = ()
+) -> Operator:
     sums = None
     for item in _read(request, model, params, data):
         more = _sums(request, item.model, params, item.batch, item.first_row, item.validity, key, bases)
@@ -108,7 +114,9 @@ def _explicit(request: _Request, model: Model, params: PyTree, data: Any, key: A
 
 def _implicit(request: _Request, params: PyTree, items: list[_Item], key: Array | None) -> Operator:
     dtype = working_dtype(params)
-    weights = [row_count(i.batch) if i.batch.weights is None else i.batch.weights.astype(dtype).sum() for i in items]
+    weights = [
+        row_count(i.batch) if i.batch.weights is None else i.batch.weights.astype(dtype).sum() for i in items
+    ]
     count = jnp.asarray(sum(w * item.validity for w, item in zip(weights, items, strict=True)), dtype)
     runs = tuple(stacked_runs([(item.model, masked(item.batch), item.first_row) for item in items]))
     params = jax.tree.map(jnp.array, params)  # a copy, which outlives the donation of the original
@@ -180,14 +188,25 @@ def _coupled(model: Model, params: PyTree, batch: Batch) -> tuple[Array, Array]:
 @functools.partial(jax.jit, static_argnums=0)
 @precise
 def _sums(
-    request: _Request, model: Model, params: PyTree, batch: Batch, first_row: int, validity: Array, key: Array | None, bases: Any
+    request: _Request,
+    model: Model,
+    params: PyTree,
+    batch: Batch,
+    first_row: int,
+    validity: Array,
+    key: Array | None,
+    bases: Any,
 ) -> Sums:
     @automatic
     def compute(params: PyTree, batch: Batch) -> Sums:
         examples = separately(model, params, batch)
         if examples is None:
             raise ValueError(COUPLED)
-        layers = [] if request.structure == "dense" else find_layers(examples, request.max_factor_size, request.strict)[0]
+        layers = (
+            []
+            if request.structure == "dense"
+            else find_layers(examples, request.max_factor_size, request.strict)[0]
+        )
         sums = batch_sums(
             examples,
             layers,
@@ -207,7 +226,9 @@ def _sums(
 @functools.partial(jax.jit, donate_argnums=0)
 def _add(sums: Sums, more: Sums) -> Sums:
     if jax.tree.structure(sums) != jax.tree.structure(more):
-        raise ValueError("The model uses its parameters differently from batch to batch. Add up one Fisher for each kind.")
+        raise ValueError(
+            "The model uses its parameters differently from batch to batch. Add up one Fisher for each kind."
+        )
     return jax.tree.map(jnp.add, sums, more)
 
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from natgrad.checks import PyTree
 from natgrad.estimation.chunks import default_chunk_size, over_chunks
-from natgrad.estimation.estimators import cotangents, weighted_root
+from natgrad.estimation.estimators import cotangents, output_product
 from natgrad.estimation.examples import Examples
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.estimation.sums import batch_sums
@@ -35,7 +35,9 @@ class Implicit(Iterative):
         result = [jnp.zeros(shape, self.count.dtype) for shape in self.space.shapes]
         for model, batches, first_rows in self.runs:
 
-            def add(sums: Leaves, item: tuple, model: Model = model, context: PyTree = batches.context) -> tuple:
+            def add(
+                sums: Leaves, item: tuple, model: Model = model, context: PyTree = batches.context
+            ) -> tuple:
                 batch = Batch(*item[0], context=context)
                 terms = function(Examples(model, self.params, batch), batch, item[1])
                 return [x + term.astype(x.dtype) for x, term in zip(sums, terms, strict=True)], None
@@ -46,7 +48,9 @@ class Implicit(Iterative):
     def _matvec(self, v: Leaves) -> Leaves:
         def batch_product(examples: Examples, batch: Batch, first_row: Array) -> Leaves:
             size = self.chunk_size or default_chunk_size(examples, 0)
-            return over_chunks(lambda chunk, rows: self._product(examples, chunk, rows, v), batch, first_row, size)
+            return over_chunks(
+                lambda chunk, rows: self._product(examples, chunk, rows, v), batch, first_row, size
+            )
 
         return self._total(batch_product)
 
@@ -56,13 +60,14 @@ class Implicit(Iterative):
         outputs, push = linearize(function, floats)
         change = keep(push({i: v[i].astype(leaf.dtype) for i, leaf in floats.items()}), chunk.weights)
         if self.estimator == "exact":
-            _, transposed = jax.vjp(lambda u: weighted_root(likelihood, outputs, chunk.weights, u), change)
-            cotangent = weighted_root(likelihood, outputs, chunk.weights, transposed(change)[0])
+            cotangent = output_product(likelihood, outputs, chunk.weights, change)
         else:
             score = cotangents(self.estimator, likelihood, outputs, chunk, rows, self.key)[0](jnp.int32(0))
             cotangent = expand((score * change).reshape(len(rows), -1).sum(1), score) * score
         (product,) = jax.vjp(function, floats)[1](cotangent)
-        return [product[i].astype(self.count.dtype) if i in floats else jnp.zeros_like(x) for i, x in enumerate(v)]
+        return [
+            product[i].astype(self.count.dtype) if i in floats else jnp.zeros_like(x) for i, x in enumerate(v)
+        ]
 
     def _diagonal(self) -> Leaves:
         def squares(examples: Examples, batch: Batch, first_row: Array) -> Leaves:

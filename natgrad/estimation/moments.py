@@ -48,7 +48,11 @@ def _contract(x: Array, y: Array) -> Array:
 def _scatter(rows: Array, values: Array, size: int) -> Array:
     """Sum `values[b, g, p]` into row `rows[b, g, p]` of group g."""
     groups = jnp.arange(rows.shape[1])[None, :, None]
-    return jnp.zeros((rows.shape[1], size, *values.shape[3:]), values.dtype).at[groups, rows].add(values, mode="drop")
+    return (
+        jnp.zeros((rows.shape[1], size, *values.shape[3:]), values.dtype)
+        .at[groups, rows]
+        .add(values, mode="drop")
+    )
 
 
 def factor_sums(layer: Layer, seen: Mapping[Path, list[Array]], weights: Array, dtype: Any) -> Statistic:
@@ -91,9 +95,13 @@ def _position_weights(term: Term, weights: Array, reach: Array | None) -> Array:
     if reach is None:
         return weights[:, None, None]
     weights = weights.reshape(len(weights), 1, -1)
-    mean = weights.sum(-1, keepdims=True) / jnp.maximum((weights > 0).sum(-1, keepdims=True), 1).astype(weights.dtype)
+    mean = weights.sum(-1, keepdims=True) / jnp.maximum((weights > 0).sum(-1, keepdims=True), 1).astype(
+        weights.dtype
+    )
     unmasked = jnp.where((weights > 0).all(-1, keepdims=True), mean, 0)
-    own = [weights if s.positions == weights.shape[-1] else unmasked.repeat(s.positions, -1) for s in term.sites]
+    own = [
+        weights if s.positions == weights.shape[-1] else unmasked.repeat(s.positions, -1) for s in term.sites
+    ]
     omega = jnp.concatenate(own, -1)
     return jnp.where((omega == 0) & (reach > 0), mean, omega)
 
@@ -103,10 +111,14 @@ def factors(sums: list[tuple[Array, Array, Array]], swaps: tuple[bool, ...], cou
     pairs = [(times(1 / jnp.where(omega == 0, 1, omega), a), g / count) for a, omega, g in sums]
     if len(pairs) == 1:
         return pairs[0]
-    return from_marginals([marginals_of(*(p[::-1] if swap else p)) for p, swap in zip(pairs, swaps, strict=True)])
+    return from_marginals(
+        [marginals_of(*(p[::-1] if swap else p)) for p, swap in zip(pairs, swaps, strict=True)]
+    )
 
 
-def squared_gradients(layer: Layer, seen: Mapping[Path, list[Array]], size: int, bases: Bases, dtype: Any) -> Statistic:
+def squared_gradients(
+    layer: Layer, seen: Mapping[Path, list[Array]], size: int, bases: Bases, dtype: Any
+) -> Statistic:
     """Σ over examples of (Σₚ aₚ·gₚᵀ)², entry by entry, in the given bases of the rows and the columns."""
 
     def rotated(x: Array, side: int) -> Array:
@@ -133,7 +145,9 @@ def squared_gradients(layer: Layer, seen: Mapping[Path, list[Array]], size: int,
         return Statistic(in_general, lambda sums: sums)
     (a,) = inputs
     if a.ndim == 4:  # (Σₚ aₚgₚ)² = Σₚ Σq (aₚaq)(gₚgq), which is (a²)ᵀ(g²) with no sharing
-        return Statistic(lambda c: pairs(outputs(c)[0]), lambda sums: jnp.maximum(_contract(pairs(a), sums), 0))
+        return Statistic(
+            lambda c: pairs(outputs(c)[0]), lambda sums: jnp.maximum(_contract(pairs(a), sums), 0)
+        )
     # A lookup touches few rows. Within an example, add up the positions that read the same one.
     rows = jnp.sort(a, -1)
     slots = jax.vmap(jax.vmap(jnp.searchsorted))(rows, a)
@@ -144,4 +158,6 @@ def squared_gradients(layer: Layer, seen: Mapping[Path, list[Array]], size: int,
 def builds_gradients(layer: Layer) -> bool:
     """Whether the layer's diagonal needs each example's gradient, because it is shared over many positions."""
     sites = layer.sites
-    return len(layer.terms) > 1 or (sites[0].kind != "lookup" and sum(s.positions for s in sites) > _FEW_POSITIONS)
+    return len(layer.terms) > 1 or (
+        sites[0].kind != "lookup" and sum(s.positions for s in sites) > _FEW_POSITIONS
+    )

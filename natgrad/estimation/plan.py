@@ -75,7 +75,12 @@ class Plan(Mapping[str, Entry]):
 
 
 def explain(
-    model: Model, params: PyTree, batch: Batch | tuple, *, max_factor_size: int = MAX_FACTOR_SIZE, strict: bool = False
+    model: Model,
+    params: PyTree,
+    batch: Batch | tuple,
+    *,
+    max_factor_size: int = MAX_FACTOR_SIZE,
+    strict: bool = False,
 ) -> Plan:
     """The block that each parameter gets, by `jax.tree_util.keystr` of its path. Only shapes are read.
 
@@ -98,7 +103,9 @@ def explain(
     return Plan(dict(zip(paths, entries, strict=True)))
 
 
-def find_layers(examples: Examples, max_factor_size: int, strict: bool = False) -> tuple[list[Layer], dict[int, str]]:
+def find_layers(
+    examples: Examples, max_factor_size: int, strict: bool = False
+) -> tuple[list[Layer], dict[int, str]]:
     """The Kronecker layers, and the reason for every leaf's block."""
     require_count("max_factor_size", max_factor_size)
     trace, paths = examples.trace, examples.space.paths
@@ -106,7 +113,9 @@ def find_layers(examples: Examples, max_factor_size: int, strict: bool = False) 
     for i, leaf in enumerate(examples.leaves):
         sites, others = trace.sites[i], trace.others[i]
         if not sites and not others:
-            reasons[i] = "unused, so its Fisher is 0" if is_float(leaf) else "not floating-point, so its Fisher is 0"
+            reasons[i] = (
+                "unused, so its Fisher is 0" if is_float(leaf) else "not floating-point, so its Fisher is 0"
+            )
         elif others:
             names = ", ".join(sorted({name for name, _ in others}))
             reasons[i] = f"used by {names}, not as the one parameter of a product, convolution or lookup"
@@ -164,5 +173,7 @@ def _describe(layer: Layer, limit: int) -> str:
     for side, size, full in zip(("input", "output"), (rows, cols), layer.full, strict=True):
         if not full:
             one_hot = side == "input" and sites[0].kind == "lookup"
-            notes.append(f"{side} factor diagonal" + ("" if one_hot else f" ({size} exceeds max_factor_size={limit})"))
+            notes.append(
+                f"{side} factor diagonal" + ("" if one_hot else f" ({size} exceeds max_factor_size={limit})")
+            )
     return "; ".join(notes)

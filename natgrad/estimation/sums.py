@@ -40,7 +40,9 @@ class Sums:
             return Dense(space, count, self.rest / count)
         rest = jax.tree.map(lambda x: x / count, self.rest)
         if self.structure == "kfac":
-            factors = (moments.factors(p, swaps, count) for p, swaps in zip(self.parts, self.swaps, strict=True))
+            factors = (
+                moments.factors(p, swaps, count) for p, swaps in zip(self.parts, self.swaps, strict=True)
+            )
             return Kronecker(space, count, self.blocks, tuple(factors), rest)
         squares = [part / count for part in self.parts]
         if self.structure == "diagonal":
@@ -64,7 +66,9 @@ def backward(
         leaves = [leaf + shifts[i] if i in shifts else leaf for i, leaf in enumerate(examples.leaves)]
         return trace.run(sites, probes, leaves, inputs, examples.context, row)
 
-    zeros = jax.tree.map(lambda x: jnp.zeros((len(rows), *x.shape), x.dtype), ({s.path: s.probe for s in sites}, loose))
+    zeros = jax.tree.map(
+        lambda x: jnp.zeros((len(rows), *x.shape), x.dtype), ({s.path: s.probe for s in sites}, loose)
+    )
     return jax.vjp(lambda *zeros: jax.vmap(run)(*zeros, chunk.inputs, rows), *zeros, has_aux=True)
 
 
@@ -79,7 +83,9 @@ def gradient_rows(examples: Examples, gradients: dict[int, Array], size: int) ->
     """Each example's gradient as a row, `[size, parameters]`."""
     dtype = working_dtype(examples.leaves)
     parts = [
-        gradients[i].reshape(size, leaf.size).astype(dtype) if i in gradients else jnp.zeros((size, leaf.size), dtype)
+        gradients[i].reshape(size, leaf.size).astype(dtype)
+        if i in gradients
+        else jnp.zeros((size, leaf.size), dtype)
         for i, leaf in enumerate(examples.leaves)
     ]
     return jnp.concatenate(parts, 1)
@@ -104,7 +110,9 @@ def batch_sums(
     swaps = tuple(tuple(term.swapped for term in layer.terms) for layer in layers)
     if structure == "kfac":
         size = sum(math.prod(shape) for layer in layers for shape in layer.factor_shapes) * dtype.itemsize
-        require_room("The set of Kronecker factors", size, 'Lower max_factor_size, or use structure="diagonal".')
+        require_room(
+            "The set of Kronecker factors", size, 'Lower max_factor_size, or use structure="diagonal".'
+        )
 
     def chunk_sums(chunk: Batch, rows: Array) -> Sums:
         outputs, pull, seen = backward(examples, layers, chunk, rows)
@@ -113,7 +121,9 @@ def batch_sums(
             statistics = [moments.factor_sums(layer, seen, chunk.weights, dtype) for layer in layers]
         else:
             pairs = zip(layers, bases or [(None, None)] * len(layers), strict=True)
-            statistics = [moments.squared_gradients(layer, seen, len(rows), basis, dtype) for layer, basis in pairs]
+            statistics = [
+                moments.squared_gradients(layer, seen, len(rows), basis, dtype) for layer, basis in pairs
+            ]
 
         def one_pass(i: Array) -> tuple[Any, Any]:
             at_sites, gradients = pull(cotangent(i))

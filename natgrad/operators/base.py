@@ -188,7 +188,9 @@ def _quadratic_jvp(primals: tuple[Operator, Leaves], tangents: tuple[Any, Any]) 
     operator, v = primals
     if all(isinstance(t, SymbolicZero) for t in jax.tree.leaves(tangents[0])):
         product = _compiled("_matvec", operator, v)
-        moving = [(p, t) for p, t in zip(product, tangents[1], strict=True) if not isinstance(t, SymbolicZero)]
+        moving = [
+            (p, t) for p, t in zip(product, tangents[1], strict=True) if not isinstance(t, SymbolicZero)
+        ]
         return inner(v, product), 2 * inner(*zip(*moving, strict=True))
     zeros = jax.custom_derivatives.zero_from_primal
     tangents = jax.tree.map(lambda p, t: zeros(p) if isinstance(t, SymbolicZero) else t, primals, tangents)

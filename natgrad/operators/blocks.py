@@ -118,7 +118,11 @@ def in_form(factor: Array, ndim: int) -> Array:
     """A factor as a diagonal (`ndim` 2) or in full (3)."""
     if factor.ndim == ndim:
         return factor
-    return diagonal_of(factor) if ndim == 2 else factor[:, :, None] * jnp.eye(factor.shape[1], dtype=factor.dtype)[None]
+    return (
+        diagonal_of(factor)
+        if ndim == 2
+        else factor[:, :, None] * jnp.eye(factor.shape[1], dtype=factor.dtype)[None]
+    )
 
 
 def marginals_of(a: Array, g: Array) -> Pair:
@@ -145,24 +149,33 @@ def eigen(factor: Array) -> tuple[Array, Array | None]:
     return jnp.where(values <= noise, 0, values), vectors
 
 
-def grow_block(block: Block, path: str, leaves: tuple[int, ...], shapes: Sequence[tuple[int, ...]]) -> tuple[Block, list[np.ndarray]]:
+def grow_block(
+    block: Block, path: str, leaves: tuple[int, ...], shapes: Sequence[tuple[int, ...]]
+) -> tuple[Block, list[np.ndarray]]:
     """The block of the widened `leaves`, and where the old groups, rows and columns lie in it."""
     shape = shapes[leaves[0]]
     roles = tuple(
-        tuple(a._replace(size=shape[a.axis]) if (a.size, a.step) == (block.shape[a.axis], 1) else a for a in role)
+        tuple(
+            a._replace(size=shape[a.axis]) if (a.size, a.step) == (block.shape[a.axis], 1) else a
+            for a in role
+        )
         for role in block.roles
     )
     new = Block(leaves[0], shape, roles)  # type: ignore[arg-type]
     if block.bias is not None:
         new = new._replace(bias=leaves[1], bias_shape=shapes[leaves[1]])
     groups, _, cols = new.sizes
-    if extent(sum(roles, ())) != math.prod(shape) or (block.bias is not None and math.prod(new.bias_shape) != groups * cols):
+    if extent(sum(roles, ())) != math.prod(shape) or (
+        block.bias is not None and math.prod(new.bias_shape) != groups * cols
+    ):
         raise ValueError(
             f"params{path} cannot grow from {block.shape} to {shape} in a Kronecker block: the model reshapes "
             'the widened axis, or the bias did not grow with it. A structure="diagonal" penalty can.'
         )
     places = [
-        np.arange(extent(after)).reshape([a.size for a in after])[tuple(slice(a.size) for a in before)].ravel()
+        np.arange(extent(after))
+        .reshape([a.size for a in after])[tuple(slice(a.size) for a in before)]
+        .ravel()
         for before, after in zip(block.roles, roles, strict=True)
     ]
     if block.bias is not None:

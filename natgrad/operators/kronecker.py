@@ -14,7 +14,9 @@ from natgrad.operators.base import Operator, precise, pytree, static
 from natgrad.operators.blocks import Block, Pair, assemble, sandwich, transposed
 from natgrad.operators.space import Leaves, Space, grown
 
-Spectrum = tuple[Array | None, Array | None, Array]  # the bases of the rows and columns, and [groups, rows, cols]
+Spectrum = tuple[
+    Array | None, Array | None, Array
+]  # the bases of the rows and columns, and [groups, rows, cols]
 
 
 @pytree
@@ -39,7 +41,10 @@ class BlockDiagonal(Operator):
 
     def _function(self, f: Callable[[Array], Array], v: Leaves) -> Leaves:
         """f(F)·v."""
-        matrices = [apply_spectrum(s, f, block.gather(v)) for block, s in zip(self.blocks, self._spectra(), strict=True)]
+        matrices = [
+            apply_spectrum(s, f, block.gather(v))
+            for block, s in zip(self.blocks, self._spectra(), strict=True)
+        ]
         return assemble(self.blocks, matrices, self._on_rest(f, v))
 
     def _on_rest(self, f: Callable[[Array], Array], v: Leaves) -> list[Array | None]:
@@ -80,14 +85,21 @@ class BlockDiagonal(Operator):
             None if i in taken or x is None or y is None else x + y
             for i, (x, y) in enumerate(zip(self.rest, other.rest, strict=True))
         )
-        parts = tuple((other if self._part(b) is None else self)._merged_part(self if self._part(b) is None else other, b) for b in blocks)
+        parts = tuple(
+            (other if self._part(b) is None else self)._merged_part(
+                self if self._part(b) is None else other, b
+            )
+            for b in blocks
+        )
         return self._with(count=self.count + other.count, blocks=blocks, parts=parts, rest=rest)
 
     def _grown(self, space: Space) -> Operator:
         blocks, parts = [], []
         for block, part in zip(self.blocks, self.parts, strict=True):
             paths = [self.space.paths[leaf] for leaf in block.leaves]
-            new, places = algebra.grow_block(block, paths[0], tuple(map(space.paths.index, paths)), space.shapes)
+            new, places = algebra.grow_block(
+                block, paths[0], tuple(map(space.paths.index, paths)), space.shapes
+            )
             blocks.append(new)
             parts.append(self._grown_part(part, new.sizes, places))
         rest = grown(self.rest, self.space, space, self.count.dtype)
@@ -99,11 +111,15 @@ class Kronecker(BlockDiagonal):
     """K-FAC. Each block is A ⊗ G, and acts on its layer's matrix V as A·V·G."""
 
     def _matvec(self, v: Leaves) -> Leaves:
-        matrices = [sandwich(a, block.gather(v), g) for block, (a, g) in zip(self.blocks, self.parts, strict=True)]
+        matrices = [
+            sandwich(a, block.gather(v), g) for block, (a, g) in zip(self.blocks, self.parts, strict=True)
+        ]
         return assemble(self.blocks, matrices, self._on_rest(lambda d: d, v))
 
     def _diagonal(self) -> Leaves:
-        return assemble(self.blocks, [_outer(*map(algebra.diagonal_of, part)) for part in self.parts], self.rest)
+        return assemble(
+            self.blocks, [_outer(*map(algebra.diagonal_of, part)) for part in self.parts], self.rest
+        )
 
     def _spectra(self) -> Sequence[Spectrum]:
         pairs = [(algebra.eigen(a), algebra.eigen(g)) for a, g in self.parts]
@@ -119,7 +135,9 @@ class Kronecker(BlockDiagonal):
         return algebra.from_marginals([self._marginals(block), other._marginals(block)])
 
     def _grown_part(self, part: Pair, sizes: tuple[int, ...], places: list[np.ndarray]) -> Pair:
-        a, g = (_place(part[side - 1], sizes, places, (0, side, side)[: part[side - 1].ndim]) for side in (1, 2))
+        a, g = (
+            _place(part[side - 1], sizes, places, (0, side, side)[: part[side - 1].ndim]) for side in (1, 2)
+        )
         return a, g
 
 
@@ -134,7 +152,7 @@ class EigenKronecker(BlockDiagonal):
         return self._function(lambda x: x, v)
 
     def _diagonal(self) -> Leaves:
-        return assemble(self.blocks, [_diagonal_in(part, None, None) for part in self.parts], self.rest)
+        return assemble(self.blocks, [diagonal_in(part, None, None) for part in self.parts], self.rest)
 
     def _scaled(self, factor: Array) -> Operator:
         parts = tuple((left, right, factor * values) for left, right, values in self.parts)
@@ -142,7 +160,10 @@ class EigenKronecker(BlockDiagonal):
 
     def _part_marginals(self, part: Spectrum) -> Pair:
         left, right, values = part
-        a, g = (x if q is None else (q * x[:, None]) @ q.mT for q, x in ((left, values.sum(2)), (right, values.sum(1))))
+        a, g = (
+            x if q is None else (q * x[:, None]) @ q.mT
+            for q, x in ((left, values.sum(2)), (right, values.sum(1)))
+        )
         return a, g
 
     def _merged_part(self, other: "EigenKronecker", block: Block) -> Spectrum:
@@ -150,7 +171,7 @@ class EigenKronecker(BlockDiagonal):
         factors = algebra.from_marginals([self._marginals(block), other._marginals(block)])
         left, right = (algebra.eigen(factor)[1] for factor in factors)
         theirs = other._part(block) or (None, None, block.gather(other._diagonal()))
-        return left, right, _diagonal_in(self._part(block), left, right) + _diagonal_in(theirs, left, right)
+        return left, right, diagonal_in(self._part(block), left, right) + diagonal_in(theirs, left, right)
 
     def _grown_part(self, part: Spectrum, sizes: tuple[int, ...], places: list[np.ndarray]) -> Spectrum:
         def widened(basis: Array | None, side: int) -> Array | None:
@@ -167,7 +188,7 @@ def apply_spectrum(spectrum: Spectrum, f: Callable[[Array], Array], matrix: Arra
     return sandwich(left, f(values) * sandwich(transposed(left), matrix, right), transposed(right))
 
 
-def _diagonal_in(spectrum: Spectrum, left: Array | None, right: Array | None) -> Array:
+def diagonal_in(spectrum: Spectrum, left: Array | None, right: Array | None) -> Array:
     """The diagonal of a block in the basis left ⊗ right."""
 
     def overlap(new: Array | None, old: Array | None) -> Array | None:

@@ -96,5 +96,8 @@ def pad(leaf: Array, shape: Sequence[int]) -> Array:
 def grown(leaves: Sequence[Any], old: Space, new: Space, dtype: Any) -> list[Any]:
     """Leaves of `old` padded into `new`, matched by path. New leaves are zero, and None stays None."""
     known = dict(zip(old.paths, leaves, strict=True))
-    leaves = [known.get(path, jnp.zeros((0,) * len(shape), dtype)) for path, shape in zip(new.paths, new.shapes, strict=True)]
+    leaves = [
+        known.get(path, jnp.zeros((0,) * len(shape), dtype))
+        for path, shape in zip(new.paths, new.shapes, strict=True)
+    ]
     return [None if x is None else pad(x, shape) for x, shape in zip(leaves, new.shapes, strict=True)]

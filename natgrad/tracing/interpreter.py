@@ -74,11 +74,15 @@ def _below(index: int, mapping: Mapping[Path, Any]) -> dict[Path, Any]:
     return {path[1:]: x for path, x in mapping.items() if path[0] == index}
 
 
-def _scan(eqn: JaxprEqn, operands: list[Any], probes: Probes, skip: Mapping[Path, int]) -> tuple[list[Any], Seen]:
+def _scan(
+    eqn: JaxprEqn, operands: list[Any], probes: Probes, skip: Mapping[Path, int]
+) -> tuple[list[Any], Seen]:
     constants, carries = scan_split(eqn)
 
     def body(carry: list[Any], step: tuple[list[Any], Probes]) -> tuple[list[Any], Any]:
-        results, seen = evaluate(eqn.params["jaxpr"], [*operands[:constants], *carry, *step[0]], step[1], skip)
+        results, seen = evaluate(
+            eqn.params["jaxpr"], [*operands[:constants], *carry, *step[0]], step[1], skip
+        )
         return results[:carries], (results[carries:], seen)
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}

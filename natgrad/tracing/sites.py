@@ -120,11 +120,15 @@ def _others(count: int, *taken: Sequence[int]) -> list[int]:
 def _split_batch(axes: Sequence[Atoms]) -> tuple[list[int], list[int]] | None:
     """Which batch axes run through the leaf (groups), and which repeat it (positions)."""
     groups = [i for i, axis in enumerate(axes) if any(atom.step for atom in axis)]
-    return None if any(not atom.step for atom in _atoms(axes, groups)) else (groups, _others(len(axes), groups))
+    return (
+        None if any(not atom.step for atom in _atoms(axes, groups)) else (groups, _others(len(axes), groups))
+    )
 
 
 def _dot(eqn: JaxprEqn, operand: int, view: View) -> _Reading | None:
-    contracted, batched = ([list(map(int, axes)) for axes in pair] for pair in eqn.params["dimension_numbers"])
+    contracted, batched = (
+        [list(map(int, axes)) for axes in pair] for pair in eqn.params["dimension_numbers"]
+    )
     other, window = 1 - operand, view.window
     x_shape = eqn.invars[other].aval.shape  # type: ignore[attr-defined]
     split = _split_batch([view.axes[axis] for axis in batched[operand]])
@@ -170,7 +174,9 @@ def _convolution(eqn: JaxprEqn, operand: int, view: View) -> _Reading | None:
     def patches(x: Array) -> Array:
         """`[batch, position₁, offset₁, ..., groups, channels]`."""
         x = x.transpose([x_spec[0], *x_spec[2:], x_spec[1]])
-        edges = [(*edge, gap - 1) for edge, gap in zip(params["padding"], params["lhs_dilation"], strict=True)]
+        edges = [
+            (*edge, gap - 1) for edge, gap in zip(params["padding"], params["lhs_dilation"], strict=True)
+        ]
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
         for i in reversed(range(n)):
             starts = np.arange(y_shape[y_spec[2 + i]]) * params["window_strides"][i]
@@ -182,7 +188,11 @@ def _convolution(eqn: JaxprEqn, operand: int, view: View) -> _Reading | None:
     positions = [axis + (axis > channel) for axis in (y_spec[0], *y_spec[2:])]
     return _Reading(
         "convolution",
-        (split[0] if groups > 1 else (), _atoms(view.axes, [*kernel_axes, in_axis]), split[1] if groups > 1 else view.axes[out_axis]),
+        (
+            split[0] if groups > 1 else (),
+            _atoms(view.axes, [*kernel_axes, in_axis]),
+            split[1] if groups > 1 else view.axes[out_axis],
+        ),
         patches,
         ([2 * n + 1], [0, *range(1, 2 * n, 2)], [*range(2, 2 * n + 1, 2), 2 * n + 2]),
         ([channel], positions, [channel + 1]),
@@ -215,7 +225,14 @@ def _lookup(eqn: JaxprEqn, operand: int, view: View) -> _Reading | None:
     shape = eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
     features = [place for axis, place in places if axis in whole]
     axes: Axes = ([], _others(len(shape), features), features)
-    return _Reading("lookup", ((), _atoms(view.axes, indexed), _atoms(view.axes, whole)), rows, axes, axes, shape)
+    return _Reading(
+        "lookup", ((), _atoms(view.axes, indexed), _atoms(view.axes, whole)), rows, axes, axes, shape
+    )
 
 
-_READERS = {"dot_general": _dot, "conv_general_dilated": _convolution, "gather": _lookup, "dynamic_slice": _lookup}
+_READERS = {
+    "dot_general": _dot,
+    "conv_general_dilated": _convolution,
+    "gather": _lookup,
+    "dynamic_slice": _lookup,
+}

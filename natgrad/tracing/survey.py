@@ -18,13 +18,18 @@ class Survey(NamedTuple):
 
 def survey(function: Callable[[PyTree, PyTree], Any], shared: PyTree, rows: PyTree) -> Survey:
     """Trace `function(shared, rows)` on a prime number of rows, which gives the batch axis away."""
-    sizes = [size for x in jax.tree.leaves((shared, jax.tree.map(lambda x: x[:0], rows))) for size in jnp.shape(x)]
+    sizes = [
+        size for x in jax.tree.leaves((shared, jax.tree.map(lambda x: x[:0], rows))) for size in jnp.shape(x)
+    ]
     primes = (n for n in itertools.count(101) if all(n % k for k in range(2, n)))
     prime = next(n for n in primes if all(size % n for size in sizes if size))
     rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((prime, *x.shape[1:]), x.dtype), rows)
 
     def batch_axes(variables: Any) -> int:
-        return max((sum(n > 0 and n % prime == 0 for n in getattr(v.aval, "shape", ())) for v in variables), default=0)
+        return max(
+            (sum(n > 0 and n % prime == 0 for n in getattr(v.aval, "shape", ())) for v in variables),
+            default=0,
+        )
 
     reduces = noisy = False
     for eqn in equations(jax.make_jaxpr(function)(shared, rows)):

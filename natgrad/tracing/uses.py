@@ -36,11 +36,15 @@ class Trace:
         self._shapes = [leaf.shape for leaf in leaves]
         jaxpr = opened(self.jaxpr)
         floats = [i for i, leaf in enumerate(leaves) if is_float(leaf) and math.prod(leaf.shape)]
-        self._walk(jaxpr, {jaxpr.invars[i]: [View.whole(i, leaves[i].shape)] for i in floats}, (), jaxpr.outvars)
+        self._walk(
+            jaxpr, {jaxpr.invars[i]: [View.whole(i, leaves[i].shape)] for i in floats}, (), jaxpr.outvars
+        )
 
     def run(self, sites: Sequence[Site], probes: Probes, *args: PyTree) -> tuple[Array, Seen]:
         """The function's result with `probes` added to the sites' results, and the sites' other operands."""
-        results, seen = evaluate(self.jaxpr, jax.tree.leaves(args), probes, {s.path: s.operand for s in sites})
+        results, seen = evaluate(
+            self.jaxpr, jax.tree.leaves(args), probes, {s.path: s.operand for s in sites}
+        )
         return results[0], seen
 
     def values(self) -> list[Any]:
@@ -82,7 +86,9 @@ class Trace:
                 loop = repeated(eqn.params["length"])
                 inside[body.invars[operand]] = [view._replace(loops=(*view.loops, loop)) for view in pieces]
             elif operand >= constants + carries and not any(view.window for view in pieces):
-                inside[body.invars[operand]] = [View(v.leaf, v.axes[1:], (*v.loops, v.axes[0])) for v in pieces]
+                inside[body.invars[operand]] = [
+                    View(v.leaf, v.axes[1:], (*v.loops, v.axes[0])) for v in pieces
+                ]
             else:
                 for view in pieces:
                     self.others[view.leaf].append(("scan", view))

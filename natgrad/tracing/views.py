@@ -75,10 +75,14 @@ def follow(eqn: JaxprEqn, view: View) -> View | None:
         return _moved(view, dict(enumerate(params["permutation"])), after.shape)
     if name == "broadcast_in_dim":
         sources = {int(new): old for old, new in enumerate(params["broadcast_dimensions"])}
-        return _moved(view, {n: o for n, o in sources.items() if before.shape[o] == after.shape[n]}, after.shape)
+        return _moved(
+            view, {n: o for n, o in sources.items() if before.shape[o] == after.shape[n]}, after.shape
+        )
     if name == "rev" and not view.window:
         flipped = [tuple(atom._replace(step=-atom.step) for atom in axis) for axis in view.axes]
-        return view._replace(axes=tuple(flipped[i] if i in params["dimensions"] else x for i, x in enumerate(view.axes)))
+        return view._replace(
+            axes=tuple(flipped[i] if i in params["dimensions"] else x for i, x in enumerate(view.axes))
+        )
     if name not in ("reshape", "squeeze") or params.get("dimensions") and name == "reshape":
         return None
     if not view.window:
@@ -99,7 +103,10 @@ def _moved(view: View, sources: dict[int, int], shape: Sequence[int]) -> View:
 
 def signature(view: View, leaf_shape: Sequence[int], shape: Sequence[int]) -> tuple:
     """Equal for views that, broadcast to `shape`, read the same flat index of their leaves everywhere."""
-    axes = [axis if extent(axis) == size else repeated(size) for axis, size in zip(view.axes or [()] * len(shape), shape, strict=True)]
+    axes = [
+        axis if extent(axis) == size else repeated(size)
+        for axis, size in zip(view.axes or [()] * len(shape), shape, strict=True)
+    ]
     result = []
     for axis in (*view.loops, *axes):
         runs: list[tuple[int, int]] = []

@@ -1,0 +1,225 @@
+"""The direction under an approximate Fisher: running estimates, and their damped inverses."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from natgrad.checks import all_finite
+from natgrad.estimation.plan import find_layers
+from natgrad.estimation.sums import batch_sums
+from natgrad.operators import blocks as algebra
+from natgrad.operators.base import precise
+from natgrad.operators.blocks import Block, Pair, assemble, sandwich
+from natgrad.operators.kronecker import apply_spectrum, diagonal_in
+from natgrad.operators.space import Leaves
+from natgrad.optimizer.problem import Problem
+from natgrad.optimizer.tune import T
+
+
+class Curvature(NamedTuple):
+    """Running means over batches, and what was last derived from them."""
+
+    factors: Any  # each layer's (A, G)
+    spectra: Any  # EKFAC: each layer's two bases, and the eigenvalues in them
+    diagonal: Any  # of each leaf outside the layers
+    inverses: Any  # K-FAC: each layer's damped (A⁻¹, G⁻¹). EKFAC: the penalty's diagonal in its bases
+    penalty_diagonal: Any
+
+
+class Preconditioner:
+    """(F + penalty's curvature + damping·I)⁻¹, for "diagonal", "kfac" or "ekfac"."""
+
+    def __init__(self, problem: Problem, structure: str, max_factor_size: int) -> None:
+        self.problem, self.structure = problem, structure
+        self.layers = find_layers(problem.examples, max_factor_size)[0]
+        self.blocks = [] if structure == "diagonal" else [layer.block for layer in self.layers]
+
+    def init(self) -> Curvature:
+        def zeros(shape: Sequence[int]) -> Array:
+            return jnp.zeros(shape, self.problem.dtype)
+
+        taken = {leaf for block in self.blocks for leaf in block.leaves}
+        layers = self.layers if self.blocks else []
+
+        def factors() -> Any:
+            return tuple(tuple(map(zeros, layer.factor_shapes)) for layer in layers)
+
+        def diagonal() -> Any:
+            return tuple(
+                None if i in taken else zeros(shape) for i, shape in enumerate(self.problem.space.shapes)
+            )
+
+        if self.structure != "ekfac":
+            return Curvature(factors(), (), diagonal(), factors(), diagonal())
+        spectra = tuple(
+            (*(x if x.ndim == 3 else None for x in pair), zeros(block.sizes))
+            for pair, block in zip(factors(), self.blocks, strict=True)
+        )
+        return Curvature(
+            factors(), spectra, diagonal(), tuple(zeros(block.sizes) for block in self.blocks), diagonal()
+        )
+
+    def refresh(
+        self, state: Curvature, step: Array, damping: Array, healthy: Array, forced: Array
+    ) -> Curvature:
+        """Estimate and invert, if either is due at this step. They come less often as the factors settle."""
+        early = step < 10
+        stage = (step >= T.s1).astype(int) + (step >= T.s2)
+        estimate = healthy & (early | (step % jnp.array(T.est)[stage] == 0))
+        invert = healthy & (early | forced | (step % jnp.array(T.inv)[stage] == 0))
+        weight = jnp.maximum(T.ema, 1 / (step + 1)).astype(self.problem.dtype)
+
+        def blend(old: Any, new: Any) -> Any:
+            finite = all_finite(new)
+            return jax.tree.map(lambda x, y: jnp.where(finite, x + weight * (y - x), x), old, new)
+
+        def estimated(old: Any) -> Any:
+            fisher = self._fisher("kfac" if self.structure == "ekfac" else self.structure, step)
+            return blend(
+                old, ((), fisher.values) if self.structure == "diagonal" else (fisher.parts, fisher.rest)
+            )
+
+        factors, diagonal = when(estimate, estimated, (state.factors, state.diagonal))
+        state = state._replace(factors=factors, diagonal=diagonal)
+        spectra, inverses, penalty_diagonal = when(
+            invert,
+            lambda _: self._inverted(state, damping),
+            (state.spectra, state.inverses, state.penalty_diagonal),
+        )
+        if self.structure == "ekfac":
+            bases = [spectrum[:2] for spectrum in spectra]
+            values = when(
+                estimate,
+                lambda old: blend(old, [part[2] for part in self._fisher("ekfac", step, bases).parts]),
+                [spectrum[2] for spectrum in spectra],
+            )
+            spectra = tuple((*pair, x) for pair, x in zip(bases, values, strict=True))
+        return Curvature(factors, spectra, diagonal, inverses, penalty_diagonal)
+
+    def apply(self, state: Curvature, gradient: Leaves, damping: Array) -> Leaves:
+        def divided(x: Array, curvature: Array) -> Array:
+            floor = 100 * jnp.finfo(x.dtype).eps * curvature.mean() + jnp.finfo(x.dtype).tiny ** 0.25
+            return x / (curvature + jnp.where(damping > 0, damping, floor))
+
+        matrices = [block.gather(gradient) for block in self.blocks]
+        if self.structure == "ekfac":
+            matrices = [
+                apply_spectrum(spectrum, lambda x, extra=extra: divided(jnp.ones_like(x), x + extra), matrix)  # type: ignore[misc]
+                for spectrum, extra, matrix in zip(state.spectra, state.inverses, matrices, strict=True)
+            ]
+        else:
+            matrices = [
+                sandwich(a, matrix, g) for (a, g), matrix in zip(state.inverses, matrices, strict=True)
+            ]
+        rest = zip(gradient, state.diagonal, state.penalty_diagonal, strict=True)
+        return assemble(
+            self.blocks, matrices, [None if d is None else divided(x, d + extra) for x, d, extra in rest]
+        )
+
+    def _fisher(self, structure: str, step: Array, bases: Any = ()) -> Any:
+        key = jax.random.fold_in(jax.random.key(0), step)
+        problem = self.problem
+        sums = batch_sums(
+            problem.examples,
+            self.layers,
+            problem.rows,
+            structure=structure,
+            estimator="signs",
+            key=key,
+            bases=bases,
+        )
+        return sums.operator(bases)
+
+    @precise
+    def _inverted(self, state: Curvature, damping: Array) -> tuple[Any, Any, Any]:
+        hessian, merged = self.problem.hessian, state.factors
+        pulls = jax.tree.map(jnp.zeros_like, state.factors)
+        diagonal = jax.tree.map(jnp.zeros_like, state.diagonal)
+        if hessian is not None:
+            pulls = [
+                self._like(hessian._marginals(b), pair)
+                for b, pair in zip(self.blocks, state.factors, strict=True)
+            ]
+            merged = [
+                algebra.from_marginals([algebra.marginals_of(*x), y])
+                for x, y in zip(state.factors, pulls, strict=True)
+            ]
+            diagonal = tuple(
+                None if d is None else x.astype(d.dtype)
+                for d, x in zip(diagonal, hessian._diagonal(), strict=True)
+            )
+        if self.structure != "ekfac":
+            return (), damped_inverses(merged, damping), diagonal
+        spectra, extras = [], []
+        for pair, pull, old in zip(merged, pulls, state.spectra, strict=True):
+            bases = [algebra.eigen(factor)[1] for factor in pair]
+            spectra.append((*bases, diagonal_in(old, *bases)))
+            a, g = (
+                x if q is None else (q * (x @ q)).sum(1)
+                for x, q in zip(algebra.from_marginals([pull]), bases, strict=True)
+            )
+            extras.append(jnp.maximum(a[:, :, None] * g[:, None], 0))
+        return tuple(spectra), tuple(extras), diagonal
+
+    @staticmethod
+    def _like(pair: Pair, model: Pair) -> Pair:
+        a, g = (algebra.in_form(x, y.ndim).astype(y.dtype) for x, y in zip(pair, model, strict=True))
+        return a, g
+
+
+def when(due: Array, change: Callable[[Any], Any], value: Any) -> Any:
+    return jax.lax.cond(due, change, lambda same: same, value)
+
+
+def damped_inverses(factors: Sequence[Pair], damping: Array) -> tuple[Pair, ...]:
+    """(A + π·√d·I)⁻¹ and (G + √d/π·I)⁻¹, where π² is the ratio of the factors' mean eigenvalues.
+
+    The factors are scaled to a mean eigenvalue of 1 first, so that the block is s·A ⊗ G, and both get the
+    damping √(d/s). Factors of one size are inverted together.
+    """
+    units, shifts, scales = [], [], []
+    for pair in factors:
+        means = [algebra.diagonal_of(factor).mean(1) for factor in pair]
+        info = jnp.finfo(means[0].dtype)
+        size = jnp.maximum(means[0] * means[1], jnp.maximum(info.eps**2 * damping, info.tiny**0.25))
+        for factor, mean in zip(pair, means, strict=True):
+            units.append(algebra.times(1 / jnp.where(mean > info.tiny, mean, jnp.inf), factor))
+            shifts.append(jnp.maximum(jnp.sqrt(damping / size), 100 * info.eps))
+            scales.append(size**-0.5)
+    inverses = {i: 1 / (unit + shifts[i][:, None]) for i, unit in enumerate(units) if unit.ndim == 2}
+    for n in sorted({unit.shape[1] for unit in units if unit.ndim == 3}):
+        members = [i for i, unit in enumerate(units) if unit.shape[1:] == (n, n)]
+        stack = shifted_inverse(*(jnp.concatenate([x[i] for i in members]) for x in (units, shifts)))
+        for i in members:
+            inverses[i], stack = stack[: len(units[i])], stack[len(units[i]) :]
+    scaled = [algebra.times(scale, inverses[i]) for i, scale in enumerate(scales)]
+    return tuple(zip(scaled[::2], scaled[1::2], strict=True))
+
+
+def shifted_cholesky(matrices: Array, shifts: Array) -> tuple[Array, Array]:
+    """The Cholesky factors of `matrices[g] + shifts[g]·I`, and the shifts, raised where rounding needs it."""
+    identity = jnp.eye(matrices.shape[1], dtype=matrices.dtype)[None]
+
+    def failed(lower: Array) -> Array:
+        return ~jnp.isfinite(lower[:, -1, -1])
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        tries, lower, shift = carry
+        shift = jnp.where(failed(lower) & (tries > 0), 10 * shift, shift)
+        return (
+            tries + 1,
+            jnp.linalg.cholesky(matrices + shift[:, None, None] * identity, symmetrize_input=False),
+            shift,
+        )
+
+    start = (jnp.int32(0), jnp.full_like(matrices, jnp.nan), shifts)
+    return jax.lax.while_loop(lambda carry: failed(carry[1]).any() & (carry[0] < 8), attempt, start)[1:]
+
+
+def shifted_inverse(matrices: Array, shifts: Array) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(matrices.shape[1], dtype=matrices.dtype), matrices.shape)
+    half = jax.scipy.linalg.solve_triangular(shifted_cholesky(matrices, shifts)[0], identity, lower=True)
+    return half.mT @ half

@@ -1,0 +1,81 @@
+"""The exact natural gradient of a batch, by whichever of three methods is cheapest."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import cho_solve
+from jax.scipy.sparse.linalg import cg
+
+from natgrad.estimation.estimators import cotangents, output_product
+from natgrad.estimation.sums import backward, batch_sums, gradient_rows
+from natgrad.operators.base import precise
+from natgrad.operators.space import Leaves, ravel
+from natgrad.optimizer.curvature import shifted_cholesky
+from natgrad.optimizer.problem import Problem
+from natgrad.tracing.survey import linearize
+
+_MAX_SIDE, _MAX_ENTRIES, _CG_STEPS = 2048, 2**27, 200
+
+
+@precise
+def exact_direction(problem: Problem, gradient: Leaves, damping: Array) -> Leaves:
+    """(F + penalty's curvature + damping·I)⁻¹·gradient."""
+    n, m = problem.space.size, math.prod(problem.outputs.shape)
+    passes = math.prod(problem.examples.trace.output.shape)
+    method = _conjugate_gradients
+    if m < n and m <= _MAX_SIDE and m * n <= _MAX_ENTRIES and problem.hessian is None:
+        method = _sample_space
+    elif n <= _MAX_SIDE and passes <= 2 * _CG_STEPS:
+        method = _parameter_space
+    return problem.space.unravel(method(problem, ravel(gradient), damping))
+
+
+def _parameter_space(problem: Problem, gradient: Array, damping: Array) -> Array:
+    sums = batch_sums(problem.examples, [], problem.rows, structure="dense", estimator="exact", key=None)
+    matrix = sums.rest / sums.count
+    if problem.hessian is not None:
+        matrix += problem.hessian._to_dense().astype(matrix.dtype)
+    matrix += damping * jnp.eye(len(matrix), dtype=matrix.dtype)
+    scale = jnp.sqrt(
+        jnp.where(jnp.diag(matrix) > 0, jnp.diag(matrix), 1)
+    )  # a unit diagonal: units cease to matter
+    shift = jnp.full(1, jnp.finfo(matrix.dtype).eps, matrix.dtype)
+    lower, _ = shifted_cholesky((matrix / jnp.outer(scale, scale))[None], shift)
+    return cho_solve((lower[0], True), gradient / scale) / scale
+
+
+def _sample_space(problem: Problem, gradient: Array, damping: Array) -> Array:
+    """With F = RᵀR, Woodbury's identity gives (g − Rᵀ(RRᵀ + d·I)⁻¹Rg) / d."""
+    examples, batch = problem.examples, problem.rows
+    rows = jnp.arange(len(jax.tree.leaves(batch.inputs)[0]), dtype=jnp.int32)
+    outputs, pull, _ = backward(examples, [], batch, rows)
+    cotangent, passes = cotangents("exact", problem.model.likelihood, outputs, batch, rows, None)
+    root = jax.vmap(lambda i: gradient_rows(examples, pull(cotangent(i))[1], len(rows)))(jnp.arange(passes))
+    count = len(rows) if batch.weights is None else batch.weights.sum()
+    root = root.reshape(-1, len(gradient)) / jnp.sqrt(jnp.asarray(count, root.dtype))
+    gram = root @ root.T
+    # The subtraction below cancels, and leaves a relative error of eps·|F| / d.
+    floor = 100 * jnp.finfo(gram.dtype).eps * jnp.trace(gram) + jnp.finfo(gram.dtype).tiny ** 0.25
+    lower, shift = shifted_cholesky(gram[None], jnp.maximum(damping, floor)[None])
+    return (gradient - cho_solve((lower[0], True), root @ gradient) @ root) / shift[0]
+
+
+def _conjugate_gradients(problem: Problem, gradient: Array, damping: Array) -> Array:
+    batch, space = problem.batch, problem.space
+    function, floats = problem.examples.of_floats(
+        lambda leaves: problem.model.outputs(space.unflatten(leaves), batch)
+    )
+    outputs, push = linearize(function, floats)
+    _, pull = jax.vjp(function, floats)
+    count = len(outputs) if batch.weights is None else batch.weights.sum()
+
+    def product(x: Array) -> Array:
+        v = space.unravel(x)
+        change = push({i: v[i].astype(leaf.dtype) for i, leaf in floats.items()})
+        (fisher,) = pull(output_product(problem.model.likelihood, outputs, batch.weights, change))
+        total = [fisher.get(i, 0) / count + extra for i, extra in enumerate(problem.penalty_product(v))]
+        return ravel(total).astype(x.dtype) + damping * x
+
+    return cg(product, gradient, tol=float(jnp.finfo(gradient.dtype).eps) ** 0.6, maxiter=_CG_STEPS)[0]

@@ -1,0 +1,108 @@
+"""What one update works on: the model at the current parameters, the batch, and the penalty."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from natgrad import ewc
+from natgrad.checks import PyTree
+from natgrad.estimation.examples import Examples, as_one_example, separately
+from natgrad.model import Batch, Model, data_faults, masked, weight_fault
+from natgrad.operators.space import Leaves, Space, working_dtype
+
+
+class Problem:
+    """The objective is the loss, plus the penalty, plus weight_decay/2 · |θ|².
+
+    Attributes:
+        examples: The model on one example. A model that mixes rows sees its whole batch as one.
+        rows: The batch, as `examples` takes it.
+        hessian: The penalty's curvature, or None.
+        valid: Whether the batch's targets and weights are.
+    """
+
+    def __init__(
+        self, model: Model, params: PyTree, batch: Batch, penalty: Any = None, weight_decay: Any = 0.0
+    ) -> None:
+        self.model, self.params, self.batch, self.penalty = model, params, masked(batch), penalty
+        self.space, self.dtype = Space.of(params), working_dtype(params)
+        self.weight_decay = jnp.asarray(weight_decay, self.dtype)
+        self.outputs = jax.eval_shape(model.outputs, params, batch)
+        examples, self.rows = separately(model, params, batch), self.batch
+        self.separate = examples is not None and not examples.reduces
+        if examples is None or examples.reduces:
+            whole, _, self.rows = as_one_example(model, params, self.batch)
+            examples = Examples(whole, params, self.rows)
+        self.examples = examples
+        faults = data_faults(model.likelihood, jnp.zeros_like(self.outputs), batch) | weight_fault(batch)
+        self.valid = ~jnp.array(list(faults.values()), bool).any()
+        self.hessian = None
+        if penalty is not None:
+            self.hessian = ewc.curvature(penalty)
+            self.hessian.space.require(self.space, ewc.GROW)
+
+    def gradient(self, grads: PyTree) -> Leaves:
+        """The gradient of the whole objective, given that of the loss."""
+        pairs = zip(
+            self.space.flatten(grads, "grads must be shaped like params."),
+            self.space.flatten(self.params),
+            strict=True,
+        )
+        gradient = [g + self.weight_decay * x for g, x in pairs]
+        if self.penalty is not None:
+            gradient = list(map(jnp.add, gradient, ewc.gradient(self.penalty, self.params)))
+        floats = self.examples.of_floats(list)[1]
+        return [
+            g.astype(self.dtype) if i in floats else jnp.zeros(g.shape, self.dtype)
+            for i, g in enumerate(gradient)
+        ]
+
+    def penalty_product(self, v: Leaves) -> Leaves:
+        if self.hessian is None:
+            return [jnp.zeros_like(x) for x in v]
+        return [x.astype(self.dtype) for x in jax.tree.leaves(self.hessian.matvec(self.space.unflatten(v)))]
+
+    def fingerprint(self) -> Array:
+        """A number that changes when the penalty's curvature does."""
+        if self.penalty is None:
+            return jnp.zeros((), self.dtype)
+
+        def digest(x: Array) -> Array:
+            x = jnp.diagonal(x, axis1=1, axis2=2) if x.ndim == 3 and x.shape[1] == x.shape[2] else x
+            return jnp.abs(x).ravel() @ jnp.linspace(1, 2, x.size, dtype=x.dtype)
+
+        parts = (t.strength * digest(x) for t in self.penalty.terms for x in jax.tree.leaves(t.fisher))
+        return jnp.asarray(sum(parts), self.dtype)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """`apply` as a function of some leaves. The others travel in the context."""
+
+    model: Model
+    treedef: Any
+    trained: tuple[bool, ...]
+
+    def __call__(self, params: PyTree, inputs: PyTree, context: tuple[Leaves, PyTree]) -> Array:
+        own, others = iter(jax.tree.leaves(params)), iter(context[0])
+        whole = jax.tree.unflatten(
+            self.treedef, [next(own if trained else others) for trained in self.trained]
+        )
+        return self.model.outputs(whole, Batch(inputs, context=context[1]))
+
+
+def restricted(model: Model, params: PyTree, whole: PyTree, batch: Batch) -> tuple[Model, Batch]:
+    """The model and batch for `params`, which is `whole` with the holes that `optax.masked` leaves."""
+    part, space = Space.of(params), Space.of(whole)
+    if missing := [path for path in part.paths if path not in space.paths]:
+        raise ValueError(
+            f"like= and all_params= must be the whole parameter tree, but params{missing[0]} is not in it."
+        )
+    trained = tuple(path in part.paths for path in space.paths)
+    others = [leaf for leaf, own in zip(jax.tree.leaves(whole), trained, strict=True) if not own]
+    return Model(_Part(model, space.treedef, trained), model.likelihood), batch._replace(
+        context=(others, batch.context)
+    )

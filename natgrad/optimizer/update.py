@@ -1,0 +1,162 @@
+"""One update, compiled: direction, then step, then damping."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from natgrad.checks import PyTree, all_finite, is_float
+from natgrad.model import Batch, Model
+from natgrad.operators.space import Leaves, inner
+from natgrad.optimizer import damping as rules
+from natgrad.optimizer.curvature import Preconditioner, when
+from natgrad.optimizer.exact import exact_direction
+from natgrad.optimizer.problem import Problem
+from natgrad.optimizer.state import State, initial_state
+from natgrad.optimizer.step import QuadraticModel
+from natgrad.sharding import automatic
+
+
+class Method(NamedTuple):
+    """What is fixed at compile time."""
+
+    structure: str
+    max_factor_size: int
+    direction_only: bool
+
+    @property
+    def exact(self) -> bool:
+        return self.structure in ("dense", "implicit")
+
+
+class Settings(NamedTuple):
+    """Numbers or schedules. None is automatic, or off."""
+
+    learning_rate: Any = 1.0
+    damping: Any = None
+    rate: Any = None
+    momentum: Any = None
+    max_kl: Any = None
+    weight_decay: Any = 0.0
+
+    def at(self, step: Array | int) -> "Settings":
+        return Settings(*(value(step) if callable(value) else value for value in self))
+
+
+def init(method: Method, model: Model, params: PyTree, batch: Batch, damping: Any) -> State:
+    def build(params: PyTree, batch: Batch) -> tuple[Any, Leaves]:
+        problem = Problem(model, params, batch)
+        curvature = (
+            () if method.exact else Preconditioner(problem, method.structure, method.max_factor_size).init()
+        )
+        return curvature, [jnp.zeros(shape, problem.dtype) for shape in problem.space.shapes]
+
+    curvature, previous = jax.tree.map(
+        lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(build, params, batch)
+    )
+    damping = rules.INITIAL if damping is None else damping
+    return initial_state(
+        curvature, () if method.direction_only else tuple(previous), damping, previous[0].dtype
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def update(
+    method: Method,
+    model: Model,
+    grads: PyTree,
+    state: State,
+    params: PyTree,
+    batch: Batch,
+    penalty: Any,
+    settings: Settings,
+) -> tuple[PyTree, State]:
+    problem = Problem(model, params, batch, penalty, settings.weight_decay)
+    settings = jax.tree.map(lambda x: jnp.asarray(x, problem.dtype), settings)
+    report = state.diagnostics
+    damping = report.damping if settings.damping is None else settings.damping
+    gradient = problem.gradient(grads)
+    healthy = problem.valid & all_finite(gradient)
+    fingerprint = problem.fingerprint()
+    changed = fingerprint != state.fingerprint
+
+    if method.exact:
+        direction = exact_direction(problem, gradient, damping + problem.weight_decay)
+    else:
+        preconditioner = Preconditioner(problem, method.structure, method.max_factor_size)
+        total = damping + problem.weight_decay
+        curvature = preconditioner.refresh(
+            state.curvature, state.step - report.skipped, total, healthy, changed
+        )
+        direction, state = (
+            preconditioner.apply(curvature, gradient, total),
+            state._replace(curvature=curvature),
+        )
+
+    new = state._replace(diagnostics=report._replace(damping=damping))
+    if method.direction_only:
+        delta = direction
+    else:
+        delta, new = _stepped(method, problem, new, gradient, [-x for x in direction], settings, changed)
+    norm = jnp.sqrt(inner(delta, delta))
+    healthy &= jnp.isfinite(norm) & jnp.isfinite(new.diagnostics.kl)
+    new = new._replace(
+        curvature=(), fingerprint=fingerprint, diagnostics=new.diagnostics._replace(step_norm=norm)
+    )
+    zero = jnp.zeros_like(norm)
+    old = state._replace(
+        curvature=(), diagnostics=report._replace(step_norm=zero, kl=zero, skipped=report.skipped + 1)
+    )
+    new = jax.tree.map(functools.partial(jnp.where, healthy), new, old)
+    updates = [
+        jnp.where(healthy, x, 0).astype(leaf.dtype) if is_float(leaf) else jnp.zeros_like(leaf)
+        for x, leaf in zip(delta, problem.examples.leaves, strict=True)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(grads), updates), new._replace(
+        step=state.step + 1, curvature=state.curvature
+    )
+
+
+def _stepped(
+    method: Method,
+    problem: Problem,
+    state: State,
+    gradient: Leaves,
+    direction: Leaves,
+    settings: Settings,
+    changed: Array,
+) -> tuple[Leaves, State]:
+    report, previous = state.diagnostics, list(state.previous)
+    model = QuadraticModel(problem, state.step, thin=not method.exact)
+    stiffness = when(changed, lambda _: inner(previous, problem.penalty_product(previous)), state.stiffness)
+    options = {"rate": settings.rate, "momentum": settings.momentum, "max_kl": settings.max_kl}
+    step = model.step(gradient, direction, previous, stiffness, report.damping, **options)
+
+    rule = rules.EXACT if method.exact else rules.APPROXIMATE
+    due = state.step % rule.period == 0
+    # The ratio costs a forward pass. Take it when it is due, and whenever nothing else guards the step.
+    wary = (report.reduction_ratio < 0) | (not model.capped)
+    ratio, measured = when(
+        due | wary, lambda _: model.reduction_ratio(step), (report.reduction_ratio, jnp.array(False))
+    )
+    rejected = measured & (ratio < 0) & (settings.rate is None)
+    damping = report.damping
+    if settings.damping is None:
+        damping = rule.adjusted(damping, ratio, measured & due, rejected)
+
+    taken = jnp.where(rejected, 0, 1).astype(problem.dtype)
+    scale = taken * settings.learning_rate
+    report = report._replace(
+        damping=damping,
+        rate=taken * step.rate,
+        momentum=taken * step.momentum,
+        kl=scale**2 * step.kl,
+        reduction_ratio=jnp.where(measured, ratio, report.reduction_ratio),
+        rejected=report.rejected + rejected,
+    )
+    state = state._replace(
+        previous=tuple(taken * x for x in step.delta), stiffness=taken * step.stiffness, diagnostics=report
+    )
+    return [scale * x for x in step.delta], state
