@@ -4,6 +4,7 @@ import json
 import math
 import os
 import platform
+import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,15 @@ def hardware() -> dict[str, Any]:
         "processor": names[0] if names else platform.machine(),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
     }
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held so far: on the accelerator, or else in main memory."""
+    if statistics := jax.devices()[0].memory_stats():
+        return statistics["peak_bytes_in_use"]
+    import resource  # absent on Windows
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def write_record(
