@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.lines import Line2D
-from matplotlib.ticker import NullFormatter, ScalarFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from experiments.optimizers.tables import NAMES, Group
 from experiments.optimizers.training import EXACT
@@ -16,7 +16,7 @@ PANELS = {  # title, the figure that is drawn, its label
     "cnn": ("CNN", "test_loss", "held-out loss"),
     "transformer": ("Transformer", "test_loss", "held-out loss"),
     "poisson": ("Poisson solver", "test_error", "relative error"),
-    "logistic": ("Logistic regression", "train_error", "training loss above the optimum"),
+    "logistic": ("Logistic regression", "train_error", "excess training loss"),
 }
 COLOR = dict(zip(("natgrad", "adam", "muon", "sgd", "kfac-jax"), COLORS, strict=False))
 FLOOR = 1e-16  # an error at float64's resolution may come out zero or negative
@@ -53,8 +53,11 @@ def _panel(ax: Any, groups: list[Group], x: str) -> None:
     ax.set(xlabel="steps" if x == "step" else x, ylabel=label)
     if problem in EXACT:
         ax.set(xscale="log", yscale="log")
+        ax.xaxis.set_minor_formatter(NullFormatter())
     elif problem == "autoencoder":
-        ax.set_yscale("log", base=2)
-        ax.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+        ax.set_yscale("log")
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_minor_formatter(NullFormatter())
     else:  # The first evaluations would flatten the part in which the optimizers differ.
         ax.set_ylim(0.95 * min(ends), max(1.6 * min(ends), 1.05 * max(ends)))
