@@ -1,7 +1,7 @@
 """What the continual-learning experiments share: their flags, and the way their results reach results/.
 
 Each experiment works in a folder of its own under --runs, and never repeats a run that the folder holds.
-So a command can be interrupted, run for a few methods at a time, and run again with more seeds or a wider grid.
+So it can be interrupted, run for a few methods at a time, and run again with more seeds or a wider grid.
 """
 
 import argparse

@@ -27,7 +27,7 @@ class Options:
 
     settings: tyro.conf.OmitArgPrefixes[Annotated[Settings, tyro.conf.arg(name="")]]
     methods: tuple[str, ...] = METHODS
-    """Each is joint, or an optimizer (sgd, adam, ng) with any penalty (+l2, +ewc, +kfac-ewc), or a name in --config."""
+    """sgd, adam or ng, alone or with +l2, +ewc or +kfac-ewc; joint; or a name in --config."""
     seeds: int = 1
     """Final runs of each method."""
     rate: tuple[float, ...] = ()

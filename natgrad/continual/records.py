@@ -51,7 +51,7 @@ class Run:
 
 @dataclass(kw_only=True, config=STRICT)
 class Record:
-    """The settings, methods and results of `run`; `chosen` holds the values that each method's table row uses."""
+    """The settings, methods and results of `run`. docs/runner.md describes each field."""
 
     version: int = VERSION
     settings: Settings

@@ -27,7 +27,7 @@ from natgrad.continual.settings import Settings
 from natgrad.continual.streams import Stream, Task
 from natgrad.continual.training import Learner, Trainer
 
-METHODS = ("sgd", "sgd+ewc", "ng+kfac-ewc", "joint")
+METHODS = ("sgd", "sgd+ewc", "adam+kfac-ewc", "ng+kfac-ewc", "joint")
 
 
 def run(
@@ -109,7 +109,7 @@ def _fingerprint(network: Callable[[int], Any], learner: Learner) -> str:
 
 
 def _width(method: Method, record: Record) -> int:
-    """`vmap` pays where one small run leaves the device idle, but turns natural gradient's `cond` into both."""
+    """`vmap` pays where one small run leaves the device idle, but runs both sides of every `cond`."""
     if jax.default_backend() == "cpu" or method.optimizer == "ng":
         return 1
     return min(8, -(-max(record.seeds, len(_sweep(method, record))) // jax.local_device_count()))

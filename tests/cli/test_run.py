@@ -22,15 +22,15 @@ def test_the_bare_command_shows_forgetting_and_its_cure_and_repeats_no_work(caps
     assert main(["run"]) == 0
     (out,) = Path("runs").iterdir()
     rows = {row["method"]: row for row in summarize(read_record(out))}
-    for cure in ("sgd+ewc", "ng+kfac-ewc"):
+    for cure in ("sgd+ewc", "adam+kfac-ewc", "ng+kfac-ewc"):
         assert rows[cure]["average"] > rows["sgd"]["average"] + 0.1
-        assert rows[cure]["forgetting"] < rows["sgd"]["forgetting"] / 2
+        assert rows[cure]["forgetting"] < rows["sgd"]["forgetting"] - 0.15
     assert all((out / f"{name}.png").read_bytes()[1:4] == b"PNG" for name in ("average", "tasks", "matrices"))
     first, record = capsys.readouterr(), (out / "record.json").read_bytes()
     assert "domain-incremental" in first.out and "Training on" in first.err
     assert main(["run"]) == 0
     second = capsys.readouterr()
-    assert second.out == first.out and "4 of 4 runs are in the record already" in second.err
+    assert second.out == first.out and "5 of 5 runs are in the record already" in second.err
     assert (out / "record.json").read_bytes() == record
 
 
