@@ -45,4 +45,8 @@ def load_checkpoint(path: Path, like: Any) -> tuple[int, Run, Any]:
     leaves, structure = jax.tree.flatten(like)
     if [jnp.shape(leaf) for leaf in content["leaves"]] != [jnp.shape(leaf) for leaf in leaves]:
         raise ValueError(f"{path} is for another network or optimizer. {advice}")
-    return content["done"], Run(**content["run"]), structure.unflatten(map(jnp.asarray, content["leaves"]))
+    return (
+        content["done"],
+        Run(**content["run"]),
+        jax.tree.unflatten(structure, map(jnp.asarray, content["leaves"])),
+    )

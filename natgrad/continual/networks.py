@@ -1,11 +1,14 @@
 """The runner's networks, and what it asks of a user's."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from natgrad.continual.settings import Settings
 
@@ -29,26 +32,30 @@ class _Classifier(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         for channels in self.channels:
             x = x.reshape(*x.shape[:3], -1)
-            x = nn.relu(nn.Conv(channels, (3, 3), strides=2, **_uniform(9 * x.shape[-1]))(x))
+            x = nn.relu(nn.Conv(channels, (3, 3), strides=2)(x))
         x = x.reshape(len(x), -1)
         for width in self.widths[:-1]:
-            x = nn.relu(nn.Dense(width, **_uniform(x.shape[-1]))(x))
-        return nn.Dense(self.widths[-1], **_uniform(x.shape[-1]))(x)
+            x = nn.relu(nn.Dense(width)(x))
+        return nn.Dense(self.widths[-1])(x)
 
 
-def _uniform(fan_in: int) -> dict[str, Any]:
+def _uniform_init(module: _Classifier, key: jax.Array, x: jax.Array) -> Any:
     """Weights and biases uniform in ±1/√fan_in, as in PyTorch, on which the published results rest."""
-
-    def draw(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return jax.random.uniform(key, shape, dtype, -(fan_in**-0.5), fan_in**-0.5)
-
-    return {"kernel_init": draw, "bias_init": draw}
+    shapes = jax.eval_shape(module.init, key, x)["params"]
+    flat, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, shapes))
+    layers = unravel(jax.random.uniform(key, flat.shape, flat.dtype, -1, 1))  # one draw compiles much sooner
+    for layer in layers.values():
+        bound = math.prod(layer["kernel"].shape[:-1]) ** -0.5
+        layer.update(kernel=bound * layer["kernel"], bias=bound * layer["bias"])
+    return {"params": layers}
 
 
 def make_network(settings: Settings, outputs: int, own: Callable[[int], Any] | None) -> Network:
     """`own(outputs)`, which is a `Network` or a linen module, or else the network that `settings` names."""
-    channels = (16, 32) if settings.network == "cnn" else ()
-    made = own(outputs) if own else _Classifier(channels, (*settings.hidden, outputs))
+    if own is None:
+        module = _Classifier((16, 32) if settings.network == "cnn" else (), (*settings.hidden, outputs))
+        return Network(functools.partial(_uniform_init, module), module.apply)
+    made = own(outputs)
     if isinstance(made, Network):
         return made
 

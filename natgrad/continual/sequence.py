@@ -149,7 +149,7 @@ def _learn_task(trainer: Trainer, group: list[Member], task: int) -> None:
     fixed = (trainer.stack([member.state.terms for member in group]), trainer.stack(lessons), first.pool)
     # Joint training is one long task, so its schedule spans them all.
     before, total = (task, first.stream.count) if method.joint else (0, 1)
-    span = np.float32([before * first.steps, total * first.steps])
+    span = np.array([before, total], np.float32) * first.steps
 
     def attempt(member: Member, action: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -170,5 +170,6 @@ def _learn_task(trainer: Trainer, group: list[Member], task: int) -> None:
             member.run.seconds += seconds
             attempt(member, member.sample_curve, trainer.lane(live[0], lane), float(trainer.lane(loss, lane)))
     for lane, (member, lesson) in enumerate(zip(group, lessons, strict=True)):
-        member.state = State(*trainer.lane(live, lane), member.state.terms)
+        params, optimizer = trainer.lane(live, lane)
+        member.state = State(params, optimizer, member.state.terms)
         attempt(member, member.finish_task, lesson)

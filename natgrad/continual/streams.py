@@ -70,7 +70,8 @@ class Stream:
             widths = [(settings.pad,) * 2 if axis in (1, 2) else (0, 0) for axis in range(self.x.ndim)]
             self.x = np.pad(self.x, widths)
         self.first_test_row, self.task_names = len(data.train_y), data.task_names
-        self.owner = None if data.train_task is None else np.append(data.train_task, data.test_task)
+        owners = [part for part in (data.train_task, data.test_task) if part is not None]
+        self.owner = np.concatenate(owners) if owners else None
         self.count: int = settings.tasks or 0
         self.heads = self.count if settings.scenario == "task" else 1
         self.width = int(self._labels(np.arange(len(self.classes))).max()) + 1  # outputs of one head
@@ -96,7 +97,7 @@ class Stream:
         names = [f"permutation {task + 1}" for task in range(self.count)]
         if stream == "permuted":
             pixels = [rng.permutation(self.x[0].size) for _ in range(self.count)]
-            view = view._replace(pixels=np.int32(pixels)[:, None])
+            view = view._replace(pixels=np.array(pixels, np.int32)[:, None])
         elif stream == "rotated":
             angles = np.arange(self.count) * 180 / self.count
             view = View(view.labels, *map(np.stack, zip(*(_rotation(shape, a) for a in angles), strict=True)))
