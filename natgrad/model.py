@@ -87,12 +87,10 @@ class Model:
             raise ValueError("The loss needs targets: pass Batch(inputs, targets).")
         outputs = self.outputs(params, batch)
         faults = data_faults(self.likelihood, outputs, batch) | weight_fault(batch)
-        loss = output_loss(self.likelihood, outputs, batch)
-        if known(jnp.isnan(loss)):
-            faults["The inputs hold NaN or infinity. Mend those rows, or give them weight 0."] = ~all_finite(
-                batch.inputs
-            )
-        return guard(loss, faults)
+        loss = output_loss(self.likelihood, guard(outputs, faults), batch)
+        if known(jnp.isnan(loss)) and known(~all_finite(batch.inputs)):
+            raise ValueError("The inputs hold NaN or infinity. Mend those rows, or give them weight 0.")
+        return loss
 
 
 def kl(model: Model, params: PyTree, other: PyTree, batch: Batch | tuple) -> Array:

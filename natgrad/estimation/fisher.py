@@ -1,48 +1,32 @@
 """`natgrad.fisher`: check the request, read the data, and turn its sums into an operator."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from natgrad.checks import PyTree, all_finite, guard, known, require_choice, require_count
-from natgrad.estimation.estimators import ESTIMATORS, require_few_outputs
-from natgrad.estimation.examples import COUPLED, as_one_example, separately
+from natgrad.estimation.estimators import ESTIMATORS
+from natgrad.estimation.examples import COUPLED, separately
 from natgrad.estimation.implicit import Implicit, stacked_runs
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
+from natgrad.estimation.reading import Item, Request, read
 from natgrad.estimation.sums import Sums, batch_sums
-from natgrad.model import NO_WEIGHT, Batch, Model, as_batch, data_faults, map_rows, masked, row_count
+from natgrad.model import NO_WEIGHT, Batch, Model, masked, row_count
 from natgrad.operators import Operator
 from natgrad.operators.base import precise, require_dense_room
 from natgrad.operators.blocks import eigen
 from natgrad.operators.space import Space, working_dtype
-from natgrad.sharding import automatic, placed_like
+from natgrad.sharding import automatically, placed_like
 
 STRUCTURES = ("dense", "implicit", "diagonal", "kfac", "ekfac")
-_HOST_SLAB_BYTES = 2**25
 _NOT_FINITE = (
     "The Fisher is not finite. Look for NaN or infinity in the inputs or the parameters, or for outputs that "
     "overflow. A row of weight 0 is ignored, whatever it holds."
 )
-
-
-class _Request(NamedTuple):
-    structure: str
-    estimator: str
-    chunk_size: int | None
-    max_factor_size: int
-    strict: bool
-
-
-class _Item(NamedTuple):
-    model: Model
-    batch: Batch
-    first_row: int
-    validity: Array  # 1, or NaN for a fault that a trace kept from raising
 
 
 def fisher(
@@ -80,15 +64,15 @@ def fisher(
     if estimator == "sampled" and key is None:
         raise ValueError('estimator="sampled" draws random targets: pass key=jax.random.key(0).')
     space, dtype = Space.of(params), working_dtype(params)
-    request = _Request(structure, estimator, chunk_size, max_factor_size, strict)
+    request = Request(structure, estimator, chunk_size, max_factor_size, strict)
     if structure == "implicit":
-        return _implicit(request, params, list(_read(request, model, params, data)), key)
+        return _implicit(request, params, list(read(request, model, params, data)), key)
     if structure == "dense":
         require_dense_room(
             space.size, dtype, 'Use structure="implicit" for exact products, or "kfac" or "diagonal".'
         )
     if structure != "ekfac":
-        return placed_like(_explicit(request, model, params, data, key), params)
+        return _explicit(request, model, params, data, key)
     if isinstance(data, Iterator):
         raise ValueError(
             'structure="ekfac" reads the data twice, which an iterator cannot be. Pass a list of batches.'
@@ -100,19 +84,22 @@ def fisher(
 
 
 def _explicit(
-    request: _Request, model: Model, params: PyTree, data: Any, key: Array | None, bases: Any = ()
+    request: Request, model: Model, params: PyTree, data: Any, key: Array | None, bases: Any = ()
 ) -> Operator:
     sums = None
-    for item in _read(request, model, params, data):
-        more = _sums(request, item.model, params, item.batch, item.first_row, item.validity, key, bases)
+    for item in read(request, model, params, data):
+        more = _sums(request, params, item, key, bases)
         sums = jax.block_until_ready(more if sums is None else _add(sums, more))  # so that no queue builds up
     operator, empty, finite = _finish(sums, bases)
+    if request.structure != "dense":
+        name = "values" if request.structure == "diagonal" else "rest"
+        operator = operator._with(**{name: placed_like(getattr(operator, name), params)})
     if known(empty) is None:
         return operator  # already NaN, where it is bad
     return guard(operator, {NO_WEIGHT: empty, _NOT_FINITE: ~finite})
 
 
-def _implicit(request: _Request, params: PyTree, items: list[_Item], key: Array | None) -> Operator:
+def _implicit(request: Request, params: PyTree, items: list[Item], key: Array | None) -> Operator:
     dtype = working_dtype(params)
     weights = [
         row_count(i.batch) if i.batch.weights is None else i.batch.weights.astype(dtype).sum() for i in items
@@ -125,102 +112,28 @@ def _implicit(request: _Request, params: PyTree, items: list[_Item], key: Array 
     return Implicit(Space.of(params), count, request.estimator, request.chunk_size, params, runs, key, scale)
 
 
-def _read(request: _Request, model: Model, params: PyTree, data: Any) -> Iterator[_Item]:
-    """The data's batches, checked. A coupled batch becomes one example, where the request allows that."""
-    first_row, coupled, settled = 0, False, False
-    for batch in _batches(data):
-        if request.estimator == "empirical" and batch.targets is None:
-            raise ValueError('estimator="empirical" needs targets: pass Batch(inputs, targets).')
-        faults = _faults(request, model, params, batch)
-        if not settled:
-            coupled, telling = _coupled(model, params, next(_slabs(batch)))
-            settled = known(telling) is True
-        if known(coupled) and request.structure in ("dense", "implicit") and request.estimator == "exact":
-            whole, _, example = as_one_example(model, params, batch)
-            yield _Item(whole, example, first_row, guard(jnp.float32(1), faults))
-        else:
-            validity = guard(jnp.float32(1), faults | {COUPLED: coupled})
-            for slab in _slabs(batch):
-                yield _Item(model, slab, first_row, validity)
-                first_row += row_count(slab)
-        settled = settled or (known(coupled) is None and row_count(batch) > 1)
-
-
-def _batches(data: Any) -> Iterator[Batch]:
-    one = isinstance(data, tuple | np.ndarray | jax.Array | Mapping) or not isinstance(data, Iterable)
-    batch = None
-    for item in [data] if one else data:
-        if isinstance(item, np.ndarray | jax.Array) and not one:
-            raise TypeError(
-                "A list is a stream of batches, but this one holds a bare array. For one batch, pass a tuple "
-                "(inputs, targets) or a natgrad.Batch."
-            )
-        yield (batch := as_batch(item))
-    if batch is None:
-        raise ValueError("The data is empty: it has no rows. An iterator that was read before has none left.")
-
-
-def _slabs(batch: Batch) -> Iterator[Batch]:
-    """A batch in host memory, cut so that the device never holds all of a large one."""
-    n = row_count(batch)
-    size = sum(x.nbytes for x in jax.tree.leaves(batch.inputs) if isinstance(x, np.ndarray))
-    step = n if size <= _HOST_SLAB_BYTES else max(1, n * _HOST_SLAB_BYTES // size)
-    for start in range(0, n, step):
-        yield batch if step == n else map_rows(lambda x, start=start: x[start : start + step], batch)  # type: ignore[misc]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _faults(request: _Request, model: Model, params: PyTree, batch: Batch) -> dict[str, Array]:
-    outputs = model.outputs(params, batch)  # for its shape, so the compiler drops the work
-    if request.estimator == "exact" and request.structure != "implicit":
-        require_few_outputs(outputs.shape[1:])
-    return data_faults(model.likelihood, outputs, batch)
-
-
-@jax.jit
-@automatic
-@precise
-def _coupled(model: Model, params: PyTree, batch: Batch) -> tuple[Array, Array]:
-    examples = separately(model, params, batch)
-    return (jnp.array(True),) * 2 if examples is None else examples.coupled(masked(batch))
-
-
 @functools.partial(jax.jit, static_argnums=0)
 @precise
-def _sums(
-    request: _Request,
-    model: Model,
-    params: PyTree,
-    batch: Batch,
-    first_row: int,
-    validity: Array,
-    key: Array | None,
-    bases: Any,
-) -> Sums:
-    @automatic
-    def compute(params: PyTree, batch: Batch) -> Sums:
-        examples = separately(model, params, batch)
+def _sums(request: Request, params: PyTree, item: Item, key: Array | None, bases: Any) -> Sums:
+    def compute(params: PyTree, item: Item, key: Array | None, bases: Any) -> Sums:
+        examples = separately(item.model, params, item.batch)
         if examples is None:
             raise ValueError(COUPLED)
-        layers = (
-            []
-            if request.structure == "dense"
-            else find_layers(examples, request.max_factor_size, request.strict)[0]
-        )
+        dense = request.structure == "dense"
         sums = batch_sums(
             examples,
-            layers,
-            masked(batch),
+            [] if dense else find_layers(examples, request.max_factor_size, request.strict)[0],
+            masked(item.batch),
             structure=request.structure,
             estimator=request.estimator,
             key=key,
-            first_row=first_row,
+            first_row=item.first_row,
             chunk_size=request.chunk_size,
             bases=bases,
         )
-        return jax.tree.map(lambda x: validity * jnp.where(sums.count == 0, 0, x), sums)
+        return jax.tree.map(lambda x: item.validity * jnp.where(sums.count == 0, 0, x), sums)
 
-    return compute(params, batch)
+    return automatically(compute, params, item, key, bases)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

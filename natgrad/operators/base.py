@@ -15,6 +15,7 @@ from natgrad.checks import PyTree, Scalar, all_finite, guard, require_scalar
 from natgrad.memory import require_room
 from natgrad.operators.blocks import Block, Pair
 from natgrad.operators.space import Leaves, Space, inner, ravel
+from natgrad.sharding import automatically
 
 T = TypeVar("T")
 SINGULAR = "F + damping·I is singular, or the vector is not finite. Pass a positive damping."
@@ -43,7 +44,8 @@ def precise(function: Callable[..., T]) -> Callable[..., T]:
 @functools.partial(jax.jit, static_argnums=0)
 @precise
 def _compiled(hook: str, operator: "Operator", *args: Any) -> Any:
-    return getattr(operator, hook)(*args)
+    like = args[0] if args else jax.tree.leaves(operator)[1:]  # a vector's sharding, or a diagonal's own
+    return automatically(lambda operator, *args: getattr(operator, hook)(*args), operator, *args, like=like)
 
 
 @pytree

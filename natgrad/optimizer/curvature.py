@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from natgrad import sharding
 from natgrad.checks import all_finite
 from natgrad.estimation.plan import find_layers
 from natgrad.estimation.sums import batch_sums
 from natgrad.operators import blocks as algebra
 from natgrad.operators.base import precise
-from natgrad.operators.blocks import Block, Pair, assemble, sandwich
+from natgrad.operators.blocks import Pair, assemble, sandwich
 from natgrad.operators.kronecker import apply_spectrum, diagonal_in
 from natgrad.operators.space import Leaves
 from natgrad.optimizer.problem import Problem
@@ -192,7 +193,7 @@ def damped_inverses(factors: Sequence[Pair], damping: Array) -> tuple[Pair, ...]
     inverses = {i: 1 / (unit + shifts[i][:, None]) for i, unit in enumerate(units) if unit.ndim == 2}
     for n in sorted({unit.shape[1] for unit in units if unit.ndim == 3}):
         members = [i for i, unit in enumerate(units) if unit.shape[1:] == (n, n)]
-        stack = shifted_inverse(*(jnp.concatenate([x[i] for i in members]) for x in (units, shifts)))
+        stack = sharding.divided(shifted_inverse, *(jnp.concatenate([x[i] for i in members]) for x in (units, shifts)))
         for i in members:
             inverses[i], stack = stack[: len(units[i])], stack[len(units[i]) :]
     scaled = [algebra.times(scale, inverses[i]) for i, scale in enumerate(scales)]

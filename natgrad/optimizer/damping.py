@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+
 from natgrad.optimizer.tune import T
 
 INITIAL, _MAXIMUM = T.d0, 1e10

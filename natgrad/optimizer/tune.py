@@ -1,4 +1,6 @@
-import os, json, types
+import json
+import os
+import types
 
 T = types.SimpleNamespace(
     s1=100,

@@ -16,7 +16,7 @@ from natgrad.optimizer.exact import exact_direction
 from natgrad.optimizer.problem import Problem
 from natgrad.optimizer.state import State, initial_state
 from natgrad.optimizer.step import QuadraticModel
-from natgrad.sharding import automatic
+from natgrad.sharding import automatically, placed_like
 
 
 class Method(NamedTuple):
@@ -53,25 +53,21 @@ def init(method: Method, model: Model, params: PyTree, batch: Batch, damping: An
         )
         return curvature, [jnp.zeros(shape, problem.dtype) for shape in problem.space.shapes]
 
-    curvature, previous = jax.tree.map(
-        lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(build, params, batch)
-    )
+    shapes = jax.eval_shape(functools.partial(automatically, build), params, batch)
+    curvature, previous = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
     damping = rules.INITIAL if damping is None else damping
     return initial_state(
-        curvature, () if method.direction_only else tuple(previous), damping, previous[0].dtype
+        curvature, () if method.direction_only else placed_like(previous, params), damping, previous[0].dtype
     )
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def update(
-    method: Method,
-    model: Model,
-    grads: PyTree,
-    state: State,
-    params: PyTree,
-    batch: Batch,
-    penalty: Any,
-    settings: Settings,
+def update(method: Method, model: Model, grads: PyTree, state: State, *args: Any) -> tuple[PyTree, State]:
+    return automatically(functools.partial(_update, method, model), grads, state, *args, like=(grads, state))
+
+
+def _update(
+    method: Method, model: Model, grads: PyTree, state: State, params: PyTree, batch: Batch, penalty: Any, settings: Settings
 ) -> tuple[PyTree, State]:
     problem = Problem(model, params, batch, penalty, settings.weight_decay)
     settings = jax.tree.map(lambda x: jnp.asarray(x, problem.dtype), settings)

@@ -1,6 +1,7 @@
 """Evaluate a jaxpr, with calls inlined and a probe added to the result of chosen equations."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -37,55 +38,65 @@ def scan_split(eqn: JaxprEqn) -> tuple[int, int]:
     return whole - carries, carries
 
 
-def evaluate(
-    closed: Any, args: Sequence[Any], probes: Probes, skip: Mapping[Path, int]
-) -> tuple[list[Any], Seen]:
-    """The results, and the operands of each probed equation but the one at index `skip[path]`.
+@dataclass(frozen=True)
+class Interpreter:
+    """Evaluates jaxprs.
 
-    Inside a scan, probes and operands have one more leading axis, for the iterations.
+    Attributes:
+        weights: For each equation that takes a probe, which of its operands is the parameter.
+        rules: Replacements for primitives, by name: `rule(*operands, params) -> result`.
     """
-    jaxpr = opened(closed)
-    values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
-    values.update(zip(jaxpr.invars, args, strict=True))
-    seen: Seen = {}
 
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
+    weights: Mapping[Path, int] = field(default_factory=dict)
+    rules: Mapping[str, Callable[..., Array]] = field(default_factory=dict)
 
-    for index, eqn in enumerate(jaxpr.eqns):
-        name, operands = eqn.primitive.name, read(eqn.invars)
-        if name in _CALLS:
-            results, _ = evaluate(eqn.params[_CALLS[name]], operands, {}, {})
-        elif name == "scan":
-            results, inner = _scan(eqn, operands, _below(index, probes), _below(index, skip))
-            seen.update({(index, *path): x for path, x in inner.items()})
-        else:
-            with eqn.ctx.manager:
-                result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-            if (index,) in probes:
-                result = result + probes[index,]
-                seen[index,] = [x for i, x in enumerate(operands) if i != skip[index,]]
-            results = result if eqn.primitive.multiple_results else [result]
-        values.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars), seen
+    def __call__(self, closed: Any, args: Sequence[Any]) -> list[Any]:
+        return self.probed(closed, args, {}, ())[0]
 
+    def probed(self, closed: Any, args: Sequence[Any], probes: Probes, scans: Path) -> tuple[list[Any], Seen]:
+        """The results, and the other operands of each probed equation.
 
-def _below(index: int, mapping: Mapping[Path, Any]) -> dict[Path, Any]:
-    return {path[1:]: x for path, x in mapping.items() if path[0] == index}
+        For an equation in a scan, its probe and its operands have one more leading axis, for the iterations.
+        """
+        jaxpr = opened(closed)
+        values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
+        values.update(zip(jaxpr.invars, args, strict=True))
+        seen: Seen = {}
 
+        def read(variables: Sequence[Any]) -> list[Any]:
+            return [v.val if isinstance(v, Literal) else values[v] for v in variables]
 
-def _scan(
-    eqn: JaxprEqn, operands: list[Any], probes: Probes, skip: Mapping[Path, int]
-) -> tuple[list[Any], Seen]:
-    constants, carries = scan_split(eqn)
+        for index, eqn in enumerate(jaxpr.eqns):
+            name, operands, path = eqn.primitive.name, read(eqn.invars), (*scans, index)
+            if name in _CALLS:
+                results = self(eqn.params[_CALLS[name]], operands)
+            elif name == "sharding_constraint":  # it is meant for a whole batch, and would gather one example
+                results = operands
+            elif name == "scan":
+                inside = {key: probe for key, probe in probes.items() if key[: len(path)] == path}
+                results, more = self._scan(eqn, operands, inside, path)
+                seen.update(more)
+            elif name in self.rules:
+                results = [self.rules[name](*operands, eqn.params)]
+            else:
+                with eqn.ctx.manager:
+                    result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+                results = result if eqn.primitive.multiple_results else [result]
+            if path in probes:
+                results = [results[0] + probes[path]]
+                seen[path] = [x for i, x in enumerate(operands) if i != self.weights[path]]
+            values.update(zip(eqn.outvars, results, strict=True))
+        return read(jaxpr.outvars), seen
 
-    def body(carry: list[Any], step: tuple[list[Any], Probes]) -> tuple[list[Any], Any]:
-        results, seen = evaluate(
-            eqn.params["jaxpr"], [*operands[:constants], *carry, *step[0]], step[1], skip
-        )
-        return results[:carries], (results[carries:], seen)
+    def _scan(self, eqn: JaxprEqn, operands: list[Any], probes: Probes, path: Path) -> tuple[list[Any], Seen]:
+        constants, carries = scan_split(eqn)
 
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    start, scanned = operands[constants : constants + carries], operands[constants + carries :]
-    carry, (stacked, seen) = jax.lax.scan(body, start, (scanned, probes), **options)
-    return [*carry, *stacked], seen
+        def body(carry: list[Any], step: tuple[list[Any], Probes]) -> tuple[list[Any], Any]:
+            args = [*operands[:constants], *carry, *step[0]]
+            results, seen = self.probed(eqn.params["jaxpr"], args, step[1], path)
+            return results[:carries], (results[carries:], seen)
+
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        start, scanned = operands[constants : constants + carries], operands[constants + carries :]
+        carry, (stacked, seen) = jax.lax.scan(body, start, (scanned, probes), **options)
+        return [*carry, *stacked], seen

@@ -10,7 +10,8 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from natgrad.checks import PyTree, is_float
-from natgrad.tracing.interpreter import Path, Probes, Seen, equations, evaluate, opened, scan_split
+from natgrad.tracing.convolution import convolve
+from natgrad.tracing.interpreter import Interpreter, Path, Probes, Seen, equations, opened, scan_split
 from natgrad.tracing.sites import Site, find_site
 from natgrad.tracing.views import View, follow, repeated, signature
 
@@ -29,7 +30,7 @@ class Trace:
     def __init__(self, function: Callable[..., Array], leaves: Sequence[Any], *args: PyTree) -> None:
         nested = jax.make_jaxpr(function)(leaves, *args)
         flat = jax.tree.leaves((leaves, args))
-        self.jaxpr = jax.make_jaxpr(lambda *x: evaluate(nested, x, {}, {})[0])(*flat)
+        self.jaxpr = jax.make_jaxpr(lambda *x: Interpreter()(nested, x))(*flat)
         self.output: Any = self.jaxpr.out_avals[0]
         self.sites: dict[int, list[Site]] = defaultdict(list)
         self.others: dict[int, list[tuple[str, View]]] = defaultdict(list)
@@ -42,9 +43,8 @@ class Trace:
 
     def run(self, sites: Sequence[Site], probes: Probes, *args: PyTree) -> tuple[Array, Seen]:
         """The function's result with `probes` added to the sites' results, and the sites' other operands."""
-        results, seen = evaluate(
-            self.jaxpr, jax.tree.leaves(args), probes, {s.path: s.operand for s in sites}
-        )
+        interpreter = Interpreter({site.path: site.operand for site in sites}, {"conv_general_dilated": convolve})
+        results, seen = interpreter.probed(self.jaxpr, jax.tree.leaves(args), probes, ())
         return results[0], seen
 
     def values(self) -> list[Any]:

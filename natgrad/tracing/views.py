@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from natgrad.operators.blocks import Atom, Atoms, extent
 
-_IDENTITIES = {"convert_element_type", "copy", "name", "sharding_constraint", "reshard", "reduce_precision"}
+_IDENTITIES = {"convert_element_type", "copy", "name",  "reshard", "reduce_precision"}
 
 
 class View(NamedTuple):

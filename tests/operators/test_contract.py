@@ -1,0 +1,79 @@
+"""Every operator agrees with NumPy on its own dense form."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import natgrad
+from natgrad.likelihoods import Gaussian
+from tests import small
+from tests.oracle import flatten
+
+EXPLICIT = ["dense", "diagonal", "kfac", "ekfac"]
+V = small.params(5)
+
+
+@pytest.mark.parametrize("structure", [*EXPLICIT, "implicit", "sum"])
+def test_products_and_solves(structure):
+    fisher, v = small.fisher(structure), flatten(V)
+    matrix = np.asarray(fisher.to_dense())
+    np.testing.assert_allclose(matrix, matrix.T, atol=1e-14)
+    np.testing.assert_allclose(flatten(fisher.matvec(V)), matrix @ v, atol=1e-13)
+    np.testing.assert_allclose(flatten(fisher.diagonal()), np.diag(matrix), atol=1e-14)
+    np.testing.assert_allclose([fisher.trace(), fisher.quadratic(V)], [np.trace(matrix), v @ matrix @ v])
+    np.testing.assert_allclose(flatten(jax.grad(fisher.quadratic)(V)), 2 * matrix @ v, atol=1e-13)
+    expected = np.linalg.solve(matrix + 0.1 * np.eye(len(v)), v)
+    np.testing.assert_allclose(flatten(fisher.solve(V, 0.1)), expected, atol=1e-9)
+    combined = jax.jit(lambda f: (np.float64(2) * f + f).matvec(V))(fisher)
+    np.testing.assert_allclose(flatten(combined), 3 * matrix @ v, atol=1e-13)
+
+
+@pytest.mark.parametrize("structure", EXPLICIT)
+def test_logdet_and_samples(structure):
+    fisher = small.fisher(structure)
+    precision = fisher.to_dense() + 0.05 * np.eye(fisher.space.size)
+    assert fisher.logdet(0.05) == pytest.approx(np.linalg.slogdet(precision)[1])
+    draws = jax.jit(jax.vmap(lambda key: fisher.sample(key, 0.05)))(jax.random.split(jax.random.key(0), 20_000))
+    white = np.hstack([x.reshape(20_000, -1) for x in jax.tree.leaves(draws)]) @ np.linalg.cholesky(precision)
+    np.testing.assert_allclose(white.T @ white / 20_000, np.eye(len(precision)), atol=0.04)
+
+
+@pytest.mark.parametrize("structure", ["implicit", "sum"])
+def test_what_needs_a_factorisation_is_refused(structure):
+    with pytest.raises(ValueError, match="logdet needs an explicit structure"):
+        small.fisher(structure).logdet(1.0)
+    with pytest.raises(ValueError, match="sample needs an explicit structure"):
+        small.fisher(structure).sample(jax.random.key(0), 1.0)
+
+
+@pytest.mark.parametrize("structure", ["dense", "kfac", "implicit"])
+def test_a_singular_solve_raises(structure):
+    with pytest.raises(ValueError, match="singular"):
+        small.fisher(structure).solve(V, 0.0)  # shifting every logit changes nothing
+
+
+def test_the_quadratic_form_has_derivatives_in_the_operator_and_a_hessian():
+    fisher = small.fisher("kfac")
+    assert jax.grad(lambda c: (c * fisher).quadratic(V))(2.0) == pytest.approx(fisher.quadratic(V))
+    _, product = jax.jvp(jax.grad(fisher.quadratic), (V,), (V,))
+    np.testing.assert_allclose(flatten(product), 2 * flatten(fisher.matvec(V)), atol=1e-13)
+
+
+def test_counts_add_and_do_not_scale():
+    assert (3.0 * sum([small.fisher("kfac"), small.fisher("dense")])).count == 24
+
+
+def test_a_vector_of_another_shape_is_never_broadcast():
+    with pytest.raises(ValueError, match=r"params\['scale'\]: expected \(3,\), got \(1,\)"):
+        small.fisher("diagonal").matvec(V | {"scale": np.ones(1)})
+    with pytest.raises(ValueError, match="at least 0"):
+        -1.0 * small.fisher("diagonal")
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("structure", ["dense", "kfac"])
+def test_a_solve_survives_rounding_that_defeats_cholesky(structure):
+    x, g = (jax.random.normal(jax.random.key(0), shape) for shape in ((4, 64), (64,)))
+    fisher = natgrad.fisher(natgrad.Model(lambda w, x: x @ w, Gaussian()), g, natgrad.Batch(100 * x), structure=structure)
+    assert 0 < g @ fisher.solve(g, 1e-3) < jnp.inf

@@ -1,0 +1,108 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import integrate, special, stats
+
+import natgrad
+from natgrad import likelihoods as lik
+
+# Each likelihood, two outputs for one term, and SciPy's distribution for an output.
+FAMILIES = {
+    "categorical": (
+        lik.Categorical(),
+        [[0.3, -1.0, 0.8], [0.0, 0.5, -0.4]],
+        lambda z: stats.rv_discrete(values=(range(3), special.softmax(z))),
+    ),
+    "bernoulli": (lik.Bernoulli(), [0.7, -0.2], lambda z: stats.bernoulli(special.expit(z))),
+    "binomial": (lik.Binomial(5), [0.7, -0.2], lambda z: stats.binom(5, special.expit(z))),
+    "poisson": (lik.Poisson(), [0.7, -0.2], lambda z: stats.poisson(np.exp(z))),
+    "gaussian": (lik.Gaussian(scale=0.5), [0.7, -0.2], lambda z: stats.norm(z, 0.5)),
+    "laplace": (lik.Laplace(scale=2.0), [0.7, -0.2], lambda z: stats.laplace(z, 2.0)),
+    "gamma": (lik.Gamma(shape=3.0), [0.7, -0.2], lambda z: stats.gamma(3.0, scale=np.exp(z) / 3)),
+    "heteroscedastic": (
+        lik.HeteroscedasticGaussian(),
+        [[0.3, -0.5], [1.0, 0.2]],
+        lambda z: stats.norm(z[0], np.exp(z[1])),
+    ),
+}
+families = pytest.mark.parametrize("family", FAMILIES)
+
+
+def log_density(distribution, y):
+    return distribution.logpmf(y) if hasattr(distribution, "pmf") else distribution.logpdf(y)
+
+
+@families
+def test_samples_log_prob_and_root_describe_scipys_distribution(family):
+    likelihood, (z, _), scipy = FAMILIES[family]
+    z = jnp.array(z)
+    outputs = jnp.broadcast_to(z, (40_000, *z.shape))
+
+    @jax.jit
+    def compute():
+        y = likelihood.sample(jax.random.key(0), outputs)
+        scores = jax.grad(lambda o: likelihood.log_prob(o, y).sum())(outputs).reshape(len(y), -1)
+        root = jax.jacobian(lambda v: likelihood.root(z, v))(z).reshape(z.size, z.size)
+        return y, likelihood.log_prob(outputs, y), scores, root, likelihood.in_support(outputs, y)
+
+    y, log_prob, scores, root, valid = map(np.asarray, compute())
+    assert valid.all()
+    np.testing.assert_allclose(log_prob, log_density(scipy(np.array(z)), y), rtol=1e-10)
+    np.testing.assert_allclose([y.mean(), y.var()], [scipy(np.array(z)).mean(), scipy(np.array(z)).var()], rtol=0.06)
+    fisher = root @ root.T
+    np.testing.assert_allclose(scores.T @ scores / len(y), fisher, atol=0.04 * fisher.max())
+
+
+@families
+def test_kl_is_the_expected_log_ratio(family):
+    likelihood, pair, scipy = FAMILIES[family]
+    p, q = (scipy(np.array(z)) for z in pair)
+
+    def term(y):
+        return np.exp(log_density(p, y)) * (log_density(p, y) - log_density(q, y))
+
+    low, high = p.ppf(1e-14), p.ppf(1 - 1e-14)
+    if hasattr(p, "pmf"):
+        expected = term(np.arange(low, high + 1)).sum()
+    else:
+        expected = integrate.quad(term, low, high, points=[p.median(), q.median()])[0]
+    model = natgrad.Model(lambda z, x: jnp.stack([z] * len(x)), likelihood)
+    actual = natgrad.kl(model, *jnp.array(pair), natgrad.Batch(np.zeros(2), weights=np.array([3.0, 0.0])))
+    assert actual == pytest.approx(expected, rel=1e-7)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "laplace"])
+def test_the_fisher_is_the_hessian_of_the_kl(family):
+    likelihood, (z, _), _ = FAMILIES[family]
+    z = jnp.array(z)
+    root = jax.jit(jax.jacobian(lambda v: likelihood.root(z, v)))(z).reshape(z.size, z.size)
+    hessian = jax.jit(jax.hessian(lambda other: likelihood.kl(z, other)))(z)
+    np.testing.assert_allclose(root @ root.T, hessian.reshape(z.size, z.size), atol=1e-12)
+
+
+def test_bernoulli_has_the_right_derivatives_at_a_logit_of_zero():
+    def log_prob(z):
+        return lik.Bernoulli().log_prob(z, jnp.array(1.0))
+
+    assert (jax.grad(log_prob)(0.0), jax.hessian(log_prob)(0.0)) == (0.5, -0.25)
+
+
+def test_a_users_likelihood_needs_two_methods():
+    class Exponential(lik.Likelihood):
+        def log_prob(self, outputs, targets):
+            return outputs - jnp.exp(outputs) * targets
+
+        def root(self, outputs, v):
+            return v
+
+    model, batch = natgrad.Model(jnp.multiply, Exponential()), natgrad.Batch(np.array([1.0, 3.0]))
+    assert natgrad.fisher(model, 0.3, batch).diagonal() == pytest.approx(5.0)
+    with pytest.raises(NotImplementedError, match="`sample` method"):
+        natgrad.fisher(model, 0.3, batch, estimator="sampled", key=jax.random.key(0))
+
+
+@pytest.mark.parametrize("build", [lambda: lik.Gaussian(0.0), lambda: lik.Gamma(-1.0), lambda: lik.Binomial(0)])
+def test_impossible_constants_are_refused(build):
+    with pytest.raises(ValueError, match="must be"):
+        build()
