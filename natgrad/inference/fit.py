@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import optimize, special, stats
 
@@ -11,6 +12,7 @@ from natgrad.checks import is_float
 from natgrad.inference import objective
 from natgrad.inference.least_absolute import smoothed_curvature
 from natgrad.likelihoods import Categorical, Gamma, Gaussian, Laplace, Likelihood
+from natgrad.model import Model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -128,7 +130,7 @@ def summarise(
     freedom = w.sum() - rank if dispersion == "pearson" else np.inf
     if freedom <= 0:
         raise ValueError(f'"pearson" needs more observations than parameters; the weights count {w.sum():g}.')
-    phi, fitted = _dispersion(likelihood, f, y, w, dispersion, freedom)
+    phi, log_likelihood = _dispersion(problem.model, f, y, w, dispersion, freedom)
 
     bread, meat = problem.total(objective.bread_and_meat, theta, basis)
     if type(likelihood) is Laplace:
@@ -151,8 +153,8 @@ def summarise(
         params=objective.unflatten(theta, problem.like),
         covariance=shown * phi * (basis @ basis.T),
         sandwich_covariance=shown * (spread @ meat @ spread.T),
-        log_likelihood=float(w @ np.asarray(fitted.log_prob(f, y))) if fitted else np.inf,
-        dispersion=phi,
+        log_likelihood=float(log_likelihood),
+        dispersion=float(phi),
         variance=variance,
         degrees_of_freedom=float(freedom),
         rank=rank,
@@ -162,30 +164,33 @@ def summarise(
     )
 
 
-def _dispersion(
-    likelihood: Any, f: Any, y: Any, w: np.ndarray, how: str, freedom: float
-) -> tuple[float, Any]:
-    """φ, and the likelihood at its fitted scale, or None if that is 0. A Gaussian's is always the ML one."""
+def _dispersion(model: Any, f: Any, y: Any, w: np.ndarray, how: str, freedom: float) -> tuple[float, float]:
+    """φ, and the log-likelihood at the fitted scale. For a Gaussian that is always the ML one."""
+    likelihood, n = model.likelihood, w.sum()
+    log_prob, residuals = jax.device_get(_terms(model, f, y))
     if how == "fixed":
-        return 1.0, likelihood
-    score = jax.grad(lambda f: likelihood.log_prob(f, y).sum())(f)
-    root = np.asarray(likelihood.root(f, np.ones_like(f)))
-    pearson = float(w @ np.divide(score, root, out=np.zeros_like(f), where=root != 0) ** 2)
-    phi = pearson / (freedom if how == "pearson" else w.sum())
+        return 1.0, w @ log_prob
+    pearson = w @ residuals**2
+    phi = pearson / (freedom if how == "pearson" else n)
     if type(likelihood) is Gaussian:
-        return phi, Gaussian(likelihood.scale * (pearson / w.sum()) ** 0.5) if phi else None
+        return phi, -special.xlogy(n / 2, 2 * np.pi * np.e * likelihood.scale**2 * pearson / n)
     if type(likelihood) is Laplace:
-        scale = float(np.average(np.abs(y - f), weights=w))
-        return (scale / likelihood.scale) ** 2, Laplace(scale) if scale else None
+        scale = w @ np.abs(y - f) / n
+        return (scale / likelihood.scale) ** 2, -special.xlogy(n, 2 * np.e * scale)
     if type(likelihood) is Gamma and how == "ml":
-        # The shape k solves log k − ψ(k) = c, and so lies between 1/2c and 1/c, near the first if c is small.
-        c = np.average(np.expm1(np.log(y) - f) - (np.log(y) - f), weights=w)
-        kc = (
-            optimize.brentq(lambda x: np.log(x / c) - special.digamma(x / c) - c, 0.4, 1.1)
-            if c > 1e-8
-            else 0.5
-        )
-        phi = float(likelihood.shape * c / kc)
+        # The shape k solves log k − ψ(k) = c. So k·c lies between ½ and 1, and tends to ½ as c shrinks.
+        c = w @ (np.expm1(np.log(y) - f) - (np.log(y) - f)) / n
+        kc = optimize.brentq(lambda x: np.log(x / c) - special.psi(x / c) - c, 0.4, 1.1) if c > 1e-8 else 0.5
+        phi = likelihood.shape * c / kc
     if type(likelihood) is Gamma:
-        return phi, Gamma(likelihood.shape / phi) if phi else None
-    return phi, likelihood
+        k = likelihood.shape / (phi or np.nan)
+        log_prob = stats.gamma.logpdf(y, k, scale=np.exp(f) / k)
+    return phi, w @ log_prob
+
+
+@jax.jit
+def _terms(model: Model, f: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """log p, and Pearson's residuals: the score of each output over the root of its information."""
+    log_prob, pull = jax.vjp(lambda f: model.likelihood.log_prob(f, y), f)
+    root = model.likelihood.root(f, jnp.ones_like(f))
+    return log_prob, jnp.where(root == 0, 0, pull(jnp.ones_like(log_prob))[0] / root)

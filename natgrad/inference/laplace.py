@@ -106,7 +106,7 @@ class Posterior:
         return replace(self, prior_precision=float(np.exp(best.x)))
 
     def to_ewc(self, *, count: Scalar = 1.0) -> EWC:
-        """The penalty ½(θ − θ*)ᵀ(nF + τI)(θ − θ*)/`count`, to add to a mean loss over `count` new examples."""
+        """½(θ − θ*)ᵀ(nF + τI)(θ − θ*)/`count`, the penalty for a mean loss over `count` new examples."""
         require_scalar("count", count, positive=True)
         tau = self.prior_precision
         prior = jax.tree.map(lambda x: jnp.full_like(x, tau), self.information.diagonal())

@@ -1,10 +1,34 @@
 """Laplace errors. Their loss has no curvature, so both the step and the sandwich need a form of their own."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from scipy import stats
 
+from natgrad.inference import objective
 
-def least_absolute(x: np.ndarray, r: np.ndarray) -> np.ndarray:
+
+def absolute_step(problem: Any, theta: np.ndarray, basis: np.ndarray) -> tuple[Any, float, float, Callable]:
+    """The best step for the linearised model, the fall of L it promises, L, and the true fall to any θ.
+
+    An outlier counts by its sign alone, so all four clip it: a huge one would round the other rows away.
+    """
+    used = problem.weights > 0
+    w, y = problem.weights[used] / problem.model.likelihood.scale, problem.targets[used]
+    f = problem.stacked(objective.outputs, theta)[used]
+    limit = 1e3 * (np.abs(f) + (np.median(np.abs(y[y != 0])) if y.any() else 0))
+    r = w * np.clip(y - f, -limit, limit)
+    x = np.sqrt(problem.weights[used, None]) * problem.stacked(objective.rows, theta)[used.ravel()] @ basis
+    beta = _least_absolute(x, r)
+
+    def fall(trial: np.ndarray) -> float:
+        return np.sum(np.abs(r) - np.abs(r - w * (problem.stacked(objective.outputs, trial)[used] - f)))
+
+    return basis @ beta, np.sum(np.abs(r) - np.abs(r - x @ beta)), np.abs(r).sum(), fall
+
+
+def _least_absolute(x: np.ndarray, r: np.ndarray) -> np.ndarray:
     """The β [p] that minimises Σ|r − xβ|, for x [n, p] of full rank, by reweighted least squares.
 
     Weights of 1/|residual| creep to the optimum. These come from the primal–dual (Frisch–Newton) method, and

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from natgrad.checks import is_float
-from natgrad.likelihoods import Gaussian, Laplace
+from natgrad.likelihoods import Gaussian
 from natgrad.model import Batch, Model, as_batch, expand, keep, map_rows, masked
 
 MAX_PARAMETERS = 10_000
@@ -97,12 +97,10 @@ def outputs(model: Model, chunk: Batch, theta: Any, like: Any) -> jax.Array:
 
 
 def _loss(model: Model, chunk: Any, theta: Any, like: Any) -> jax.Array:
-    """L. That of residuals has no constant, which would drown it when the targets' unit is small."""
+    """L. A Gaussian's has no constant, which would drown it when the targets' unit is small."""
     f, likelihood = keep(outputs(model, chunk, theta, like), chunk.weights), model.likelihood
     if type(likelihood) is Gaussian:
         terms = ((chunk.targets - f) / likelihood.scale) ** 2 / 2
-    elif type(likelihood) is Laplace:
-        terms = jnp.abs(chunk.targets - f) / likelihood.scale
     else:
         terms = -likelihood.log_prob(f, chunk.targets)
     return (chunk.weights * keep(terms, chunk.weights)).sum()

@@ -9,7 +9,7 @@ import numpy as np
 from natgrad.checks import require_count
 from natgrad.inference import objective
 from natgrad.inference.fit import Fit, check_dispersion, parameter_names, summarise
-from natgrad.inference.least_absolute import least_absolute
+from natgrad.inference.least_absolute import absolute_step
 from natgrad.inference.objective import Objective
 from natgrad.likelihoods import Gaussian, Laplace
 from natgrad.model import Model
@@ -81,12 +81,12 @@ def _climb(problem: Objective, max_steps: int) -> tuple[np.ndarray, _Factors, in
     loss, gradient = problem.total(objective.loss_and_gradient, theta)
     factors = _factor(problem, theta)
     rank, sizes = factors.basis.shape[1], np.linalg.norm(factors.root, axis=0)
-    settled, last_gain = False, np.inf
+    settled, last_gain, fall = False, np.inf, None
     for steps in range(max_steps + 1):
         rounding = 4e-15 * np.linalg.norm(factors.root * theta)
         if kind is Laplace:
-            step, gain = _absolute_step(problem, theta, factors.basis)
-            unit, enough = 0.0, 1e-13 * loss + rounding * np.sqrt(weights.sum())
+            step, gain, size, fall = absolute_step(problem, theta, factors.basis)
+            unit, enough = 0.0, 1e-13 * size + rounding * np.sqrt(weights.sum())
         else:
             whitened = factors.basis.T @ gradient
             step, gain = -factors.basis @ whitened, whitened @ whitened
@@ -103,7 +103,7 @@ def _climb(problem: Objective, max_steps: int) -> tuple[np.ndarray, _Factors, in
                 steps,
                 f"no maximum within {steps} steps. Raise max_steps, or start closer.",
             )
-        moved = _halve(problem, theta, loss, step, gain, 1e-2 * unit)
+        moved = _halve(problem, theta, loss, step, gain, 1e-2 * unit, fall)
         if moved is None and gain <= 1e4 * enough:
             break
         if moved is None:
@@ -127,7 +127,7 @@ def _separation(problem: Objective, involved: np.ndarray) -> str:
 
 
 def _halve(
-    problem: Objective, theta: np.ndarray, loss: float, step: np.ndarray, gain: float, small: float
+    problem: Objective, theta: Any, loss: float, step: Any, gain: float, small: float, fall: Any
 ) -> Any:
     """θ, L and ∇L at the first of step, step/2, ... that lowers L as promised, or else at the best."""
     best, record = None, (0.0, np.inf)
@@ -136,7 +136,7 @@ def _halve(
         if (trial == theta).all():
             break
         new, gradient = problem.total(objective.loss_and_gradient, trial)
-        drop = loss - new if np.isfinite(gradient).all() else -np.inf
+        drop = -np.inf if not np.isfinite(gradient).all() else fall(trial) if fall else loss - new
         if (
             abs(drop) < small and t * gain < small
         ):  # rounding hides so small a change of L, but not its slopes
@@ -146,13 +146,3 @@ def _halve(
         if best is not None and (drop >= t * gain / 4 or best[0] is not trial):
             break
     return best
-
-
-def _absolute_step(problem: Objective, theta: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, float]:
-    """The least-absolute-deviations step of the linearised model, and the fall of L that it promises."""
-    w = problem.weights.ravel()
-    residuals = (problem.targets - problem.stacked(objective.outputs, theta)).ravel()
-    r = (w * residuals)[w > 0] / problem.model.likelihood.scale  # type: ignore[attr-defined]
-    x = (np.sqrt(w)[:, None] * problem.stacked(objective.rows, theta) @ basis)[w > 0]
-    beta = least_absolute(x, r)
-    return basis @ beta, np.sum(np.abs(r) - np.abs(r - x @ beta))

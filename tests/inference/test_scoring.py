@@ -106,13 +106,14 @@ def test_separation_agrees_with_a_linear_program():
         (Poisson(), [[1], [1]], [1e6, 3e6], np.log([2e6])),
         (Poisson(), [[1], [1]], [1e11, 3e11], np.log([2e11])),
         (Poisson(), [0, 0, 1e8, 1e8], [1, 3, 4, 8], np.log([2, 3]) / [1, 1e8]),
-        (Gamma(), [[1], [1]], [1e20, 3e20], np.log([2e20])),
-        (Gamma(), [[1], [1]], [1e-20, 3e-20], np.log([2e-20])),
+        (Gamma(), [0, 0, 1, 1], [1e20, 3e20, 4e20, 8e20], np.log([2e20, 3])),
+        (Gamma(), [0, 0, 1, 1], [1e-20, 3e-20, 4e-20, 8e-20], np.log([2e-20, 3])),
         (Gaussian(), [0, 0, 1, 1], [1e-30, 3e-30, 4e-30, 8e-30], [2e-30, 4e-30]),
         (Gaussian(), [0, 1, 2, 3], [0.1, 0.4, 0.7, 1.0], [0.1, 0.3]),
         (Gaussian(), [0, 1, 2, 3], [0, 0, 0, 0], [0, 0]),
         (Laplace(), [0, 1, 2, 3], [0.1, 0.4, 0.7, 1.0], [0.1, 0.3]),
-        (Bernoulli(), [0] * 4 + [1] * 4 + [1e6], [1, 0, 0, 0, 1, 1, 1, 0, 1], np.log([1 / 3, 9])),
+        (Laplace(), [0, 1, 2, 3], [0.1, 1e30, 0.7, 1.0], [0.1, 0.3]),
+        (Bernoulli(), [0] * 4 + [1] * 3 + [1e6], [1, 0, 0, 0, 1, 1, 0, 1], np.log([1 / 3, 6])),
     ],
 )
 def test_extreme_but_healthy_data_converge(likelihood, x, y, expected):
@@ -206,7 +207,7 @@ def test_laplace_errors_agree_with_a_linear_program(seed):
     y, weights = mean + rng.standard_cauchy(40), rng.uniform(0.1, 3, 40) ** (seed % 2)
     if seed % 3 == 0:  # ties, and so perhaps many solutions
         x, y = x.round(), y.round()
-    fit = glm(Laplace(2.0), x, y, weights)
+    fit = glm(Laplace(), x, y, weights)
     bounds = [(None, None)] * 3 + [(0, None)] * 80
     program = optimize.linprog(
         [0, 0, 0, *weights, *weights], A_eq=np.hstack([x, np.eye(40), -np.eye(40)]), b_eq=y, bounds=bounds
@@ -215,6 +216,10 @@ def test_laplace_errors_agree_with_a_linear_program(seed):
     close(weights @ np.abs(y - x @ fit.params), program.fun, 1e-12)
     if seed % 3:
         close(fit.params, program.x[:3])
+
+
+def test_a_group_far_from_the_rest_is_not_taken_for_an_outlier():
+    close(glm(Laplace(), [0, 0, 0, 1], [1, 2, 4, 1e12]).params, [2, 1e12 - 2], 0, atol=1e-3)
 
 
 def test_the_medians_sandwich_error_is_that_of_theory():
@@ -238,7 +243,7 @@ def test_a_nonlinear_model_agrees_with_curve_fit(unit):
 
 def test_nonlinear_least_absolute_deviations_ignore_outliers():
     x = np.linspace(0, 4, 30)
-    y = 3 * np.exp(-0.8 * x) + 50 * (np.arange(30) % 7 == 3)
+    y = 3 * np.exp(-0.8 * x) + 50.0 ** np.arange(30) * (np.arange(30) % 7 == 3)
     fit = fisher_scoring(Model(decay, Laplace()), {"a": 1.0, "k": 2.0}, (x, y))
     assert fit.converged
     close([fit.params["a"], fit.params["k"]], [3, 0.8], 1e-11)
@@ -266,7 +271,7 @@ def test_a_predicted_scale_has_its_closed_form():
 @pytest.mark.parametrize(("likelihood", "dispersion"), [(Poisson(), "pearson"), (Laplace(), "ml")])
 def test_weights_repeat_rows_and_zero_hides_them_in_any_chunks(likelihood, dispersion, monkeypatch):
     rng, x, mean = regression()
-    y, counts = rng.poisson(np.exp(mean)).astype(float), np.arange(40) % 3 * (np.arange(40) >= 10)
+    y, counts = rng.poisson(np.exp(mean)).astype(float), np.r_[np.zeros(10, int), np.tile([0, 1, 3], 10)]
     y += rng.random(40) * isinstance(likelihood, Laplace)
     expected = glm(likelihood, x.repeat(counts, 0), y.repeat(counts), dispersion=dispersion)
     x[counts == 0], y[counts == 0] = np.nan, np.nan
