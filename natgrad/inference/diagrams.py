@@ -15,7 +15,8 @@ def pit_values(
     likelihood: likelihoods.Likelihood, outputs: ArrayLike, targets: ArrayLike, *, key: jax.Array
 ) -> np.ndarray:
     """P(Y < y) + U·P(Y = y) with U uniform, shaped like `targets`. It is uniform if the model is right."""
-    f, y = np.asarray(outputs, np.float64), np.asarray(targets, np.float64)
+    f: Any = np.asarray(outputs, np.float64)
+    y: Any = np.asarray(targets, np.float64)
     if y.shape != f.shape[: f.ndim - likelihood.event_ndim]:
         raise ValueError(f"Targets {y.shape} do not fit outputs {f.shape} under {likelihood}.")
     law: Any

@@ -69,7 +69,8 @@ class Posterior:
         noise = jax.tree.leaves(self.information.sample(key, self.prior_precision))
         leaves, tree = jax.tree.flatten(self.mean)
         pairs = zip(leaves, noise, strict=True)
-        return tree.unflatten((x + e).astype(jnp.result_type(x)) if is_float(x) else x for x, e in pairs)
+        drawn = [(x + e).astype(jnp.result_type(x)) if is_float(x) else x for x, e in pairs]
+        return jax.tree.unflatten(tree, drawn)
 
     @_keeping_float64
     def predict(self, model: Model, inputs: PyTree, *, context: PyTree = None) -> tuple[Any, Any]:

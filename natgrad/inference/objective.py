@@ -46,7 +46,7 @@ def unflatten(theta: Any, like: Any) -> Any:
     for i, leaf in enumerate(leaves):
         if is_float(leaf):
             leaves[i] = theta[start : (start := start + leaf.size)].reshape(leaf.shape)
-    return tree.unflatten(leaves)
+    return jax.tree.unflatten(tree, leaves)
 
 
 class Objective:
