@@ -11,7 +11,7 @@ from experiments.common import write_record
 from natgrad.likelihoods import Bernoulli
 
 
-def main(*, rows: int = 1_000_000, columns: int = 50, repeats: int = 3) -> None:
+def main(*, rows: int = 1_000_000, columns: int = 50, repeats: int = 2) -> None:
     """Write results/scoring_speed.json. Only natgrad's time includes the sandwich errors."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, columns))
@@ -22,19 +22,11 @@ def main(*, rows: int = 1_000_000, columns: int = 50, repeats: int = 3) -> None:
         fit = natgrad.fisher_scoring(model, np.zeros(columns), (x, y))
         return np.array([fit.params, fit.standard_errors])
 
-    def theirs(make: type, **options: object) -> np.ndarray:
-        fit = make(y, x, **options).fit(disp=0)
+    def theirs() -> np.ndarray:
+        fit = sm.Logit(y, x, check_rank=False).fit(disp=0)
         return np.array([fit.params, fit.bse])
 
-    runs = [("natgrad, compiling", ours)]
-    runs += [
-        ("natgrad", ours),
-        ("Logit, check_rank=False", lambda: theirs(sm.Logit, check_rank=False)),
-    ] * repeats
-    runs += [
-        ("Logit", lambda: theirs(sm.Logit)),
-        ("GLM", lambda: theirs(sm.GLM, family=sm.families.Binomial())),
-    ]
+    runs = [("natgrad, compiling", ours)] + [("natgrad", ours), ("Logit, check_rank=False", theirs)] * repeats
     seconds, results = {}, {}
     for name, run in runs:
         start = time.perf_counter()
