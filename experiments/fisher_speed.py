@@ -176,8 +176,8 @@ def plot(networks: dict[str, Any], path: Path) -> None:
                 ax.bar_label(bars, texts, padding=3, fontsize=7)
                 ax.set(title=f"{NETWORKS[name].title}: {title}", ylim=(2.6, -0.6))
                 ax.grid(axis="y", visible=False)
-        widest = max(bar.get_width() for ax in axes.flat for bar in ax.patches)
-        axes[0, 0].set_xlim(1, 30 * widest)
+        widths = [bar.get_width() for ax in axes.flat for bar in ax.patches]
+        axes[0, 0].set_xlim(min(1, min(widths) / 2), 30 * max(widths))
         fig.supxlabel(
             "Time, in gradient passes over the same data (* gives another result than natgrad)", fontsize=9
         )
