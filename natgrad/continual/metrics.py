@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from natgrad.inference.calibration import expected_calibration_error, fit_temperature
+from natgrad.inference.calibration import best_temperature, expected_calibration_error
 
 
 def scores(accuracy: Any) -> dict[str, float]:
@@ -36,6 +36,7 @@ def calibration_error(logits: np.ndarray, labels: np.ndarray, temperature: float
 
 
 def shared_temperature(predictions: list[tuple[np.ndarray, np.ndarray]]) -> float:
-    """One temperature for the (logits, labels) of several tasks."""
+    """One temperature for the (logits, labels) of several tasks. It is 1 if every label is predicted."""
     logits, labels = map(np.concatenate, zip(*predictions, strict=True))
-    return float(fit_temperature(logits, labels).temperature)
+    weights = np.full(len(labels), 1 / len(labels))
+    return float(best_temperature(logits.astype(float), labels, weights).temperature)

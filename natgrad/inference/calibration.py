@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from natgrad.checks import require_count
+
 
 class TemperatureFit(NamedTuple):
     """T, and the mean negative log-likelihood at 1 and at T. If no T is best, `message` says why."""
@@ -35,7 +37,14 @@ def fit_temperature(
             z = np.log(_distributions(z))
     elif _are_probabilities(z):
         warnings.warn("These logits look like probabilities. If so, pass probabilities=True.", stacklevel=2)
-    z = np.hstack([np.zeros_like(z), z]) if z.shape[1] == 1 else z
+    fit = best_temperature(np.hstack([np.zeros_like(z), z]) if z.shape[1] == 1 else z, y, w)
+    if not fit.converged:
+        warnings.warn(fit.message, RuntimeWarning, stacklevel=2)
+    return fit
+
+
+def best_temperature(z: np.ndarray, y: np.ndarray, w: np.ndarray) -> TemperatureFit:
+    """The fit, with no warning, to float64 logits [n, classes], labels [n] and weights [n] that sum to 1."""
     true = z[np.arange(len(y)), y]
     if not (z < np.inf).all():
         raise ValueError("The logits hold NaN or +inf. Remove those rows, or give them weight zero.")
@@ -78,8 +87,6 @@ def fit_temperature(
         else:
             problem = "Newton's method did not settle in 100 steps"
     message = f"No best temperature: {problem}." if problem else "Converged."
-    if problem:
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return TemperatureFit(1 / a, derivatives(1.0)[0], derivatives(a)[0], not problem, message)
 
 
@@ -90,8 +97,7 @@ def reliability(
 
     Confidence is the probability of the likeliest class. Bin i holds those in (i/bins, (i + 1)/bins].
     """
-    if bins < 1:
-        raise ValueError(f"bins must be at least 1, not {bins}.")
+    require_count("bins", bins)
     p, y, w = _rows(probabilities, labels, weights)
     p = _distributions(p)
     index = np.searchsorted(np.arange(1, bins) / bins, p.max(1))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from natgrad.continual.metrics import calibration_error, mean_and_error, scores
+from natgrad.continual.metrics import calibration_error, mean_and_error, scores, shared_temperature
 
 
 def test_the_matrix_is_read_as_after_by_on():
@@ -27,3 +27,11 @@ def test_the_fitted_temperature_removes_the_calibration_error():
     logits, labels = np.array([[2.0, 0]] * 4), np.array([0, 0, 0, 1])
     assert calibration_error(logits, labels) == pytest.approx(1 / (1 + np.exp(-2)) - 0.75)
     assert calibration_error(logits, labels, 2 / np.log(3)) == pytest.approx(0, abs=1e-12)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_shared_temperature_pools_the_tasks_and_never_warns():
+    logits, right = np.float32([[1, 0]] * 2), np.array([0, 0])  # rows that look like probabilities
+    assert shared_temperature([(logits, right)]) == 1
+    assert shared_temperature([(logits, 1 - right)]) > 1e5
+    assert shared_temperature([(logits, right), (logits, np.array([0, 1]))]) == pytest.approx(1 / np.log(3))
