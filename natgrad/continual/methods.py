@@ -1,5 +1,6 @@
 """A method is an optimizer with a penalty."""
 
+import functools
 import hashlib
 import inspect
 import itertools
@@ -26,12 +27,20 @@ def identify(part: Any) -> Any:
     """How a record names a user's function: by its name and a digest of its source, where Python has that."""
     if not callable(part):
         return part
-    try:
-        source = inspect.getsource(part)
-    except (OSError, TypeError):
-        source = repr(part)
-    name = getattr(part, "__name__", type(part).__name__)
-    return f"python:{name}:{hashlib.sha256(source.encode()).hexdigest()[:8]}"
+    if isinstance(part, functools.partial):  # its repr holds an address, which each process changes
+        source = repr(jax.tree.map(identify, (part.func, part.args, part.keywords)))
+    else:
+        try:
+            source = inspect.getsource(part)
+        except (OSError, TypeError):
+            source = repr(part)
+    return f"python:{_name(part)}:{hashlib.sha256(source.encode()).hexdigest()[:8]}"
+
+
+def _name(part: Any) -> str:
+    if isinstance(part, functools.partial):
+        return _name(part.func)
+    return part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__)
 
 
 _Part = Annotated[Any, PlainSerializer(identify)]
@@ -87,7 +96,7 @@ class Method:
             raise ValueError("Only natural gradient (ng) has a damping.")
         if self.joint and (natural or self.penalty is not None):
             raise ValueError("Joint training takes a first-order optimizer and no penalty.")
-        parts = [getattr(part, "__name__", str(part)) for part in (self.optimizer, self.penalty) if part]
+        parts = [_name(part) for part in (self.optimizer, self.penalty) if part]
         strength = [STRENGTHS.get(identify(self.penalty), 10.0)] if self.penalty else []
         filled = {
             "name": self.name or ("joint" if self.joint else "+".join(parts)),

@@ -1,5 +1,6 @@
 import dataclasses
 import errno
+import functools
 import os
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from natgrad.continual import Method, Network, Settings, Task, read_record, run,
 from natgrad.continual.networks import make_network, select_head
 from natgrad.continual.streams import Stream
 
-pytestmark = [pytest.mark.float32, pytest.mark.filterwarnings("ignore:No best temperature")]
+pytestmark = pytest.mark.float32
 
 SMALL = Settings(hidden=(), steps=6, batch_size=16, curve_points=2, validation=0.2)
 
@@ -258,3 +259,17 @@ def test_a_fisher_that_overflows_is_a_divergence():
     huge = [TASKS[0], TASKS[1]._replace(train=(1e25 * TASKS[1].train[0], TASKS[1].train[1])), TASKS[2]]
     (result,) = go([Method("sgd", "ewc", rate=1e-60)], tasks=huge).runs
     assert (result.status, len(result.accuracy)) == ("diverged", 2)
+
+
+def test_a_partial_function_is_known_by_its_source_and_arguments(tmp_path):
+    def method(momentum):
+        def heavy(rate, momentum):  # a new object each time, as in a new process
+            return optax.sgd(rate, momentum)
+
+        return Method(functools.partial(heavy, momentum=momentum))
+
+    first, second = method(0.5), method(0.5)
+    assert first.name == "heavy"
+    assert go([first], out=tmp_path).runs == go([second], out=tmp_path).runs  # times too, so it ran once
+    with pytest.raises(FileExistsError, match="optimizer was"):
+        go([method(0.9)], out=tmp_path)
