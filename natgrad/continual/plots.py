@@ -19,12 +19,16 @@ from natgrad.continual.style import COLORS, figure, plain, save_figure
 from natgrad.continual.summary import Series, caption, export_tables, series_of
 from natgrad.files import write_atomically
 
+_FORMATS = ("png", "svg", "pdf")
 _MARKERS = "osD^vP<>"
 
 
 def plot(records: Record | dict[str, Record], out: str | Path, *, formats: Sequence[str] = ("png",)) -> None:
-    """Write the tables and the figures of a record, or of several as {name: record}, to the folder `out`."""
-    if unknown := set(formats) - {"png", "svg", "pdf"}:
+    """Write the tables and the figures of a record, or of several as {name: record}, to the folder `out`.
+
+    A figure that `out` holds in another format is redrawn too, so that none shows earlier numbers.
+    """
+    if unknown := set(formats) - set(_FORMATS):
         raise ValueError(f"Figures are png, svg or pdf, not {sorted(unknown)}.")
     out, every = Path(out), series_of(records)
     out.mkdir(parents=True, exist_ok=True)
@@ -37,11 +41,12 @@ def plot(records: Record | dict[str, Record], out: str | Path, *, formats: Seque
         "sweeps": _sweeps,
     }.items():
         fig = draw(every)
-        for suffix in formats:
+        for suffix in _FORMATS:
+            path = out / f"{name}.{suffix}"
             if fig is None:
-                (out / f"{name}.{suffix}").unlink(missing_ok=True)  # it would show an earlier record
-            else:
-                save_figure(fig, out / f"{name}.{suffix}")
+                path.unlink(missing_ok=True)  # it would show an earlier record
+            elif suffix in formats or path.exists():
+                save_figure(fig, path)
 
 
 def _band(ax: Any, x: Any, values: Any, **style: Any) -> Any:
