@@ -1,6 +1,7 @@
 """The state of an unfinished run after its latest task: one file, replaced atomically, with no pickle."""
 
 import hashlib
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +40,15 @@ def load_checkpoint(path: Path, like: Any) -> tuple[int, Run, Any]:
     """What `save_checkpoint` stored, with the state in the structure of `like`."""
     data, advice = path.read_bytes(), "Delete it to start that run again."
     body = data[len(_MAGIC) + 32 :]
-    if not data.startswith(_MAGIC + hashlib.sha256(body).digest()):
-        raise ValueError(f"{path} is damaged, or is of another version. {advice}")
-    content = serialization.msgpack_restore(body)
+    try:
+        if not data.startswith(_MAGIC + hashlib.sha256(body).digest()):
+            raise ValueError("wrong first line or checksum")
+        content = serialization.msgpack_restore(body)
+        done, run = operator.index(content["done"]), Run(**content["run"])
+        stored = [jnp.asarray(leaf) for leaf in content["leaves"]]
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"{path} is damaged, or is of another version. {advice}") from error
     leaves, structure = jax.tree.flatten(like)
-    if [jnp.shape(leaf) for leaf in content["leaves"]] != [jnp.shape(leaf) for leaf in leaves]:
+    if [leaf.shape for leaf in stored] != [jnp.shape(leaf) for leaf in leaves]:
         raise ValueError(f"{path} is for another network or optimizer. {advice}")
-    return (
-        content["done"],
-        Run(**content["run"]),
-        jax.tree.unflatten(structure, map(jnp.asarray, content["leaves"])),
-    )
+    return done, run, jax.tree.unflatten(structure, stored)

@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import hashlib
 import json
 import random
 from pathlib import Path
@@ -81,7 +82,9 @@ def test_version_1_files_still_load():
 
 def test_a_damaged_or_foreign_checkpoint_is_refused(tmp_path):
     data = (FORMATS / "1.checkpoint").read_bytes()
-    for damaged in (b"", data[:-1], data[:-1] + b"x", data.replace(b"checkpoint 1", b"checkpoint 2")):
+    line, body = data[:21], data[53:].replace(b"leaves", b"arrays")
+    foreign = line + hashlib.sha256(body).digest() + body, data.replace(b"checkpoint 1", b"checkpoint 2")
+    for damaged in (b"", data[:-1], data[:-1] + b"x", *foreign):
         (tmp_path / "c").write_bytes(damaged)
         with pytest.raises(ValueError, match="damaged"):
             load_checkpoint(tmp_path / "c", {"w": np.zeros(2)})
@@ -126,3 +129,11 @@ def test_a_mutated_record_is_refused_in_one_line_or_still_makes_a_table(tmp_path
         else:
             assert export_tables(record)["md"].encode()
     assert refused > 150
+
+
+def test_no_figure_of_an_earlier_record_is_left_in_another_format(tmp_path):
+    for name in ("average.svg", "sweeps.pdf"):
+        (tmp_path / name).write_text("earlier")
+    plot(record_of("later", [[[0.9, 0.5], [0.6, 0.8]]]), tmp_path, formats=[])
+    assert "later" in ElementTree.parse(tmp_path / "average.svg").getroot().itertext()
+    assert {path.stem for path in tmp_path.iterdir()} == {"table", "average"}
