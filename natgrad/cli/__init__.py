@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 _EXTRA = {"filelock", "flax", "matplotlib", "pooch", "pydantic", "rich", "sklearn", "tyro"}
 
 
@@ -21,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"the command needs the experiments extra: pip install 'natgrad[experiments]' ({error})."
         )
     except KeyboardInterrupt:
-        return _fail("interrupted. The same command goes on from where this one stopped.", 130)
+        return _fail("interrupted. The same command, without --overwrite, goes on from here.", 130)
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -37,8 +39,12 @@ def _dispatch(arguments: list[str]) -> int:
             return run(arguments[1:])
         commands: Any = {"run": run, "plot": plot, "calibrate": calibrate}
         tyro.extras.subcommand_cli_from_dict(commands, args=arguments, prog="natgrad")
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError) as error:
         return _fail(describe(error))
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return _fail("out of memory. Use less data, or lower --hidden, --batch-size or --side-by-side.")
     return 0
 
 

@@ -48,7 +48,7 @@ def _read(file: TextIO, label: str | None, task: str | None) -> Cells:
     if task is not None or _matches(header, None, "task"):
         special.append(_column(header, task, "task"))
     if len(set(special)) < len(special):
-        raise ValueError("--label and --task name the same column. Choose two.")
+        raise ValueError("--label and --task-column name the same column. Choose two.")
     used = [j for j, name in enumerate(header) if name and j not in special]
     unnamed = [j for j, name in enumerate(header) if not name]
     if not used:
@@ -159,13 +159,13 @@ def _matches(header: list[str], name: str | None, role: str) -> list[int]:
 
 
 def _column(header: list[str], name: str | None, role: str) -> int:
-    found = _matches(header, name, role)
+    found, flag = _matches(header, name, role), "--task-column" if role == "task" else "--label"
     if len(found) == 1:
         return found[0]
     shown = [quote(cell) for cell in (header if len(header) <= 8 else [*header[:4], "...", *header[-3:]])]
     raise ValueError(
         f"{'more than one' if found else 'no'} column named {quote(role if name is None else name)} "
-        f"among {', '.join(shown)}. The file needs a header row, and --{role} one of its names."
+        f"among {', '.join(shown)}. The file needs a header row, and {flag} one of its names."
     )
 
 

@@ -51,10 +51,10 @@ def _read(archive: zipfile.ZipFile, label: str | None, task: str | None) -> Arra
         keys = [key for key in keys if key != "probabilities"]
     wanted = [
         _find(keys, _LABELS if label is None else [label], "--label"),
-        _find(keys, _TASKS if task is None else [task], "--task", required=task is not None),
+        _find(keys, _TASKS if task is None else [task], "--task-column", required=task is not None),
     ]
     if set(wanted[0]) & set(wanted[1]):
-        raise ValueError("--label and --task name the same array. Choose two.")
+        raise ValueError("--label and --task-column name the same array. Choose two.")
     wanted.append(_find([key for key in keys if key not in wanted[0] + wanted[1]], _FEATURES, "features"))
     count = sum(_count(archive, key) for names in wanted for key in names)
     if count > MAX_VALUES:

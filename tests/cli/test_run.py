@@ -113,3 +113,21 @@ def test_without_the_extra_the_command_names_it():
     script = "import sys; sys.modules['tyro'] = None; from natgrad.cli import main; sys.exit(main(['run']))"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 1 and "natgrad[experiments]" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_warning_of_a_reader_is_one_line(capsys):
+    rows = ["2,0,cat", "0,2,dog", "1,0,dog", "3,0,cat"] * 2 + ["2,0,Cat"]
+    Path("pets.csv").write_text("\n".join(["cat,dog,label", *rows]))
+    assert main(["calibrate", "pets.csv"]) == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("Warning: row 10") and line.endswith("'Cat' is read as 'cat'.")
+
+
+@pytest.mark.parametrize("fault", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9 bytes")])
+def test_a_lack_of_memory_gives_a_short_message(fault, monkeypatch, capsys):
+    def failing(*_, **__):
+        raise fault
+
+    monkeypatch.setattr("natgrad.continual.run", failing)
+    assert main(["run"]) == 1
+    assert "out of memory" in capsys.readouterr().err

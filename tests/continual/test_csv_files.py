@@ -105,7 +105,7 @@ def test_whole_numbers_keep_their_value_and_tasks_their_order(read):
 
 def test_a_task_column_never_becomes_a_feature_unnoticed(read):
     assert read("a,task,label\n1,2,3\n").columns == ("a",)
-    with pytest.raises(ValueError, match=r"no column named 'day'.*--task"):
+    with pytest.raises(ValueError, match=r"no column named 'day'.*--task-column"):
         read(CLEAN, task="day")
     with pytest.raises(ValueError, match="same column"):
         read(CLEAN, task="label")
