@@ -45,7 +45,7 @@ def _keeping_float64(method: Callable) -> Callable:
     @functools.wraps(method)
     def wrapped(self: "Posterior", *args: Any, **kwargs: Any) -> Any:
         dtypes = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(self.mean)]
-        if jax.config.read("jax_enable_x64") or "float64" not in map(str, dtypes):
+        if jnp.result_type(float) == np.float64 or "float64" not in map(str, dtypes):
             return method(self, *args, **kwargs)
         with jax.enable_x64(True):
             return jax.device_get(method(to_float64(self), *args, **kwargs))
