@@ -11,7 +11,8 @@ from jax import Array
 from natgrad.checks import PyTree, Scalar, require_choice, require_scalar
 from natgrad.estimation.fisher import fisher
 from natgrad.estimation.plan import MAX_FACTOR_SIZE
-from natgrad.model import Batch, Model
+from natgrad.likelihoods import Gaussian
+from natgrad.model import Batch, Model, as_batch
 from natgrad.operators import Operator
 from natgrad.operators.base import pytree
 from natgrad.operators.space import Leaves, Space, grown
@@ -101,10 +102,18 @@ class EWC(Penalty):
         Only the shapes of `batch` are read.
         """
         require_choice("structure", structure, ("dense", "diagonal", "kfac", "ekfac"))
-        options: Any = {"structure": structure, "estimator": "sampled", "max_factor_size": max_factor_size}
-        shapes = jax.eval_shape(
-            lambda p, b: fisher(model, p, b, key=jax.random.key(0), **options), params, batch
-        )
+
+        def estimate(params: PyTree, batch: Batch) -> Operator:
+            # Every likelihood gives the same structure, and this one needs neither targets nor many passes.
+            stand_in, rows = Model(model.apply, Gaussian()), batch._replace(targets=None)
+            options: Any = {
+                "structure": structure,
+                "estimator": "sampled",
+                "max_factor_size": max_factor_size,
+            }
+            return fisher(stand_in, params, rows, key=jax.random.key(0), **options)
+
+        shapes = jax.eval_shape(estimate, params, as_batch(batch))
         return cls(jax.tree.map(jnp.zeros_like, shapes), params, strength)
 
     @property
@@ -122,8 +131,8 @@ class EWC(Penalty):
         if type(fisher) is not type(self.fisher):
             raise ValueError(
                 f"consolidate needs two Fishers of one explicit structure, but the penalty's is "
-                f"{type(self.fisher).__name__} and the new one is {type(fisher).__name__}. Estimate both with "
-                "one `structure`, or keep one term a task with penalty_a + penalty_b."
+                f"{type(self.fisher).__name__} and the new one is {type(fisher).__name__}. Estimate both "
+                "with one `structure`, or keep one term a task with penalty_a + penalty_b."
             )
         return EWC(_merged(self.fisher, decay, fisher), params, self.strength)
 
@@ -134,7 +143,7 @@ class EWC(Penalty):
             after = shapes.get(path)
             if after is None or len(after) != len(before) or any(map(int.__lt__, after, before)):
                 raise ValueError(
-                    f"params{path} had shape {before}, and now {'is missing' if after is None else f'has {after}'}. "
+                    f"params{path} had shape {before}, and now has {'gone' if after is None else after}. "
                     "grow only adds leaves and widens axes: keep every old leaf under its old path."
                 )
         anchor = grown(old.flatten(self.anchor), old, new, self.fisher.count.dtype)

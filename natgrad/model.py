@@ -41,6 +41,9 @@ class Model:
         apply: `apply(params, inputs) -> outputs`, batch axis first. For a batch with a context it is
             called as `apply(params, inputs, context)`.
         likelihood: An instance from `natgrad.likelihoods`.
+
+    natgrad compiles `apply`, so whatever that closes over is read once, as under `jax.jit`. Pass values that
+    change as the batch's `context`.
     """
 
     apply: Callable[..., Array]
@@ -64,7 +67,12 @@ class Model:
     def outputs(self, params: PyTree, batch: Batch | tuple) -> Array:
         """The model's outputs on a batch, in float32 at least."""
         batch = as_batch(batch)
-        outputs = self.apply(params, batch.inputs, *(() if batch.context is None else (batch.context,)))
+        context = jax.tree.map(
+            lambda x: x.value if isinstance(x, _Flag) else x,
+            batch.context,
+            is_leaf=lambda x: isinstance(x, _Flag),
+        )
+        outputs = self.apply(params, batch.inputs, *(() if context is None else (context,)))
         if not isinstance(outputs, jax.Array | np.ndarray):
             raise TypeError(
                 f"apply must return one array of outputs; got {type(outputs).__name__}. "
@@ -78,7 +86,8 @@ class Model:
                 f"apply returned shape {outputs.shape} for {rows} rows, but {type(self.likelihood).__name__} "
                 f"needs the batch axis first and at least {1 + self.likelihood.event_ndim} axes in all."
             )
-        return jnp.asarray(outputs, jnp.promote_types(outputs.dtype, jnp.float32))
+        outputs = jnp.asarray(outputs)
+        return outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
 
     def loss(self, params: PyTree, batch: Batch | tuple) -> Array:
         """The mean negative log-likelihood, −Σ w·log p(y | outputs) / Σ w."""
@@ -87,7 +96,8 @@ class Model:
             raise ValueError("The loss needs targets: pass Batch(inputs, targets).")
         outputs = self.outputs(params, batch)
         faults = data_faults(self.likelihood, outputs, batch) | weight_fault(batch)
-        loss = output_loss(self.likelihood, guard(outputs, faults), batch)
+        # Guarding the outputs as well reaches a gradient that the weights would mask.
+        loss = guard(output_loss(self.likelihood, guard(outputs, faults), batch), faults)
         if known(jnp.isnan(loss)) and known(~all_finite(batch.inputs)):
             raise ValueError("The inputs hold NaN or infinity. Mend those rows, or give them weight 0.")
         return loss
@@ -100,6 +110,14 @@ def kl(model: Model, params: PyTree, other: PyTree, batch: Batch | tuple) -> Arr
     faults = data_faults(model.likelihood, first, batch) | weight_fault(batch)
     terms = model.likelihood.kl(keep(first, batch.weights), keep(second, batch.weights))
     return guard(weighted_mean(terms, batch.weights), faults)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Flag:
+    """A leaf of the context that is no array, and so is compiled in."""
+
+    value: Any
 
 
 def as_batch(data: Any) -> Batch:
@@ -121,6 +139,7 @@ def as_batch(data: Any) -> Batch:
             "targets and weights must each be one array. To give several batches, put them in a list."
         )
     targets, weights = (None if x is None else _as_array(x) for x in (targets, weights))
+    context = jax.tree.map(lambda x: _Flag(x) if isinstance(x, bool | str) or callable(x) else x, context)
     batch = Batch(jax.tree.map(_as_array, inputs), targets, weights, context)
     shapes = [x.shape for x in jax.tree.leaves(batch[:3])]
     if not jax.tree.leaves(inputs) or () in shapes or len({shape[0] for shape in shapes}) > 1:
@@ -158,25 +177,44 @@ def keep(x: Array, weights: Array | None) -> Array:
     return x if weights is None else jnp.where(expand(weights != 0, x), x, 0)
 
 
-def masked(batch: Batch) -> Batch:
+def counted_rows(batch: Batch) -> Array:
+    """Whether each row has any weight."""
+    n = row_count(batch)
+    return (
+        jnp.ones(n, bool)
+        if batch.weights is None
+        else (jnp.asarray(batch.weights) != 0).reshape(n, -1).any(1)
+    )
+
+
+def total_weight(batch: Batch, dtype: Any) -> Array:
+    """Σ w."""
+    return (
+        jnp.asarray(row_count(batch), dtype) if batch.weights is None else jnp.sum(batch.weights, dtype=dtype)
+    )
+
+
+def masked(batch: Batch, *, separate: bool = False) -> Batch:
     """The batch with harmless inputs where the weight is zero, since 0·NaN would reach the gradient.
 
-    Such a row becomes a copy of a row that counts; zeros may lie outside the model's domain.
+    A masked token loses its NaNs. A masked row that is not finite becomes a copy of a row that counts. A
+    finite one may be an input to the other rows, as in a graph network, so it is replaced only where the
+    examples are known to be `separate`.
     """
     if batch.weights is None:
         return batch
-    counts = jnp.asarray(batch.weights) != 0
-    rows = counts.reshape(len(counts), -1).any(1)
+    counts, rows = jnp.asarray(batch.weights) != 0, counted_rows(batch)
     donor = jnp.arange(len(rows)) == jnp.argmax(rows)
 
     def mend(x: Array) -> Array:
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             return x
         x = jnp.asarray(x)
-        if is_float(x) and x.shape[: counts.ndim] == counts.shape:
-            x = jnp.where(expand(counts, x) | jnp.isfinite(x), x, 0)
+        intact = rows if separate else rows | jnp.isfinite(x).reshape(len(x), -1).all(1)
+        if is_float(x) and x.shape[: counts.ndim] == counts.shape:  # −inf stays: it may be an attention mask
+            x = jnp.where(expand(counts, x) | (x < jnp.inf), x, 0)
         copy = keep(x, donor).sum(0, keepdims=True).astype(x.dtype)  # indexing would gather a sharded batch
-        return jnp.where(expand(rows, x), x, copy)
+        return jnp.where(expand(intact, x), x, copy)
 
     return batch._replace(inputs=jax.tree.map(mend, batch.inputs))
 

@@ -1,4 +1,4 @@
-"""Operators and penalties on disk: a safetensors file whose header describes the object. Nothing is pickled."""
+"""Operators and penalties on disk: a safetensors file whose header describes the object."""
 
 import dataclasses
 import hashlib
@@ -22,6 +22,7 @@ from natgrad.operators.blocks import Atom, Block
 from natgrad.operators.space import Space
 
 VERSION = 1
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 # These names, and the names of the fields, are the format. To rename one, migrate in `load`.
 _KINDS: dict[str, Any] = {
     "dense": Dense,
@@ -59,10 +60,12 @@ def load(path: str | os.PathLike[str], *, like: PyTree) -> Any:
     header, arrays = _read(Path(path))
     space = Space.of(like)
     try:
-        saved = Space(None, tuple(header["paths"]), tuple(map(tuple, header["shapes"])))
-    except (KeyError, TypeError) as error:
+        shapes = {
+            str(name): tuple(shape) for name, shape in zip(header["paths"], header["shapes"], strict=True)
+        }
+    except _MALFORMED as error:
         raise _damaged(path, error) from error
-    saved.require(
+    Space(None, tuple(shapes), tuple(shapes.values())).require(
         space, f"{path} was saved for other parameters. Load it with those, then call grow if they grew."
     )
     if not jax.config.jax_enable_x64 and any(x.dtype == np.float64 for x in arrays.values()):
@@ -71,7 +74,7 @@ def load(path: str | os.PathLike[str], *, like: PyTree) -> Any:
         )
     try:
         return _decode(header["value"], arrays, space)
-    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except _MALFORMED as error:
         raise _damaged(path, error) from error
 
 
@@ -88,7 +91,7 @@ def _read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
         raise ValueError(f"{path} was not written by natgrad.save.")
     if metadata.get("version") != str(VERSION):
         raise ValueError(
-            f"{path} has format version {metadata.get('version')}; this natgrad reads {VERSION}. Upgrade natgrad."
+            f"{path} has format version {metadata.get('version')}, not {VERSION}. Upgrade natgrad to read it."
         )
     if metadata.get("sha256") != _digest(metadata.get("header", ""), arrays):
         raise _damaged(path, "its checksum does not match")
@@ -97,7 +100,7 @@ def _read(path: Path) -> tuple[Any, dict[str, np.ndarray]]:
 
 def _damaged(path: Any, cause: Any) -> ValueError:
     return ValueError(
-        f"{path} is truncated, damaged or no natgrad file ({cause}). Restore it from a copy, or save it again."
+        f"{path} is truncated, damaged or no natgrad file ({cause}). Restore it, or save it again."
     )
 
 
@@ -117,7 +120,7 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     kind = next((name for name, cls in _KINDS.items() if type(value) is cls), None)
     if kind is None and isinstance(value, Operator):
         raise ValueError(
-            'An implicit operator is its model and data, so it cannot be saved. Use structure="dense" or "kfac".'
+            'An implicit operator holds a model, so it cannot be saved. Use structure="dense" or "kfac".'
         )
     if kind is None:
         return [_encode(item, arrays) for item in value] if isinstance(value, tuple | list) else value

@@ -52,7 +52,11 @@ def test_grow_leaves_new_entries_free_in_every_structure(structure):
     penalty = EWC(small.fisher(structure), anchor=small.params(), strength=3.0)
     wider = small.params(1, classes=4) | {"extra": np.ones(2)}
     wider["table"] = np.vstack([wider["table"], np.ones(3)])
-    old = {"table": wider["table"][:4], "scale": wider["scale"], "head": jax.tree.map(lambda x: x[..., :2], wider["head"])}
+    old = {
+        "table": wider["table"][:4],
+        "scale": wider["scale"],
+        "head": jax.tree.map(lambda x: x[..., :2], wider["head"]),
+    }
     assert penalty.grow(wider)(wider) == pytest.approx(penalty(old))
 
 
@@ -62,7 +66,9 @@ def test_consolidate_after_a_new_head(structure):
     first, batch = {"a": rng.normal(size=(3, 2))}, natgrad.Batch(rng.normal(size=(5, 3)))
     both = first | {"b": rng.normal(size=(3, 2))}
     old, new = (
-        natgrad.fisher(natgrad.Model(lambda p, x, head=head: x @ p[head], Categorical()), p, batch, structure=structure)
+        natgrad.fisher(
+            natgrad.Model(lambda p, x, head=head: x @ p[head], Categorical()), p, batch, structure=structure
+        )
         for head, p in (("a", first), ("b", both))
     )
     merged = EWC(old, anchor=first).grow(both).consolidate(new, both).fisher
@@ -79,7 +85,10 @@ def test_consolidate_matches_both_partial_traces_and_keeps_the_tree(structure):
     assert jax.tree.structure(zero) == jax.tree.structure(twice)
     assert list(map(jax.typeof, jax.tree.leaves(zero))) == list(map(jax.typeof, jax.tree.leaves(twice)))
     np.testing.assert_allclose(once.fisher.to_dense(), first.to_dense(), atol=1e-12)
-    merged, exact = (np.reshape(m[:8, :8], (4, 2, 4, 2)) for m in (twice.fisher.to_dense(), (0.5 * first + second).to_dense()))
+    merged, exact = (
+        np.reshape(m[:8, :8], (4, 2, 4, 2))
+        for m in (twice.fisher.to_dense(), (0.5 * first + second).to_dense())
+    )
     for trace in ("iaja->ij", "aiaj->ij"):
         np.testing.assert_allclose(np.einsum(trace, merged), np.einsum(trace, exact), atol=1e-12)
 
@@ -116,10 +125,14 @@ def test_the_proximal_step_does_not_overshoot():
 
 @pytest.mark.parametrize("structures", [["dense"], ["kfac"], ["kfac", "ekfac"]])
 def test_the_proximal_step_solves_its_equation(structures):
-    penalty = sum(EWC(small.fisher(s, i), anchor=small.params(i), strength=1e4) for i, s in enumerate(structures))
+    penalty = sum(
+        EWC(small.fisher(s, i), anchor=small.params(i), strength=1e4) for i, s in enumerate(structures)
+    )
     start = small.params(7)
     end = proximal_step(penalty, start)
-    np.testing.assert_allclose(flatten(start) - flatten(end), 0.1 * flatten(jax.grad(penalty)(end)), atol=1e-7)
+    np.testing.assert_allclose(
+        flatten(start) - flatten(end), 0.1 * flatten(jax.grad(penalty)(end)), atol=1e-7
+    )
 
 
 @pytest.mark.float32
@@ -129,4 +142,6 @@ def test_the_proximal_step_is_stable_at_any_strength(terms):
     penalty, start = sum([EWC(fisher, anchor=small.params(), strength=1e12)] * terms), small.params(7)
     end = proximal_step(penalty, start)
     assert penalty(end) < 1e-4 * penalty(start)
-    assert np.linalg.norm(flatten(end) - flatten(small.params())) < np.linalg.norm(flatten(start) - flatten(small.params()))
+    assert np.linalg.norm(flatten(end) - flatten(small.params())) < np.linalg.norm(
+        flatten(start) - flatten(small.params())
+    )

@@ -49,7 +49,9 @@ def test_samples_log_prob_and_root_describe_scipys_distribution(family):
     y, log_prob, scores, root, valid = map(np.asarray, compute())
     assert valid.all()
     np.testing.assert_allclose(log_prob, log_density(scipy(np.array(z)), y), rtol=1e-10)
-    np.testing.assert_allclose([y.mean(), y.var()], [scipy(np.array(z)).mean(), scipy(np.array(z)).var()], rtol=0.06)
+    np.testing.assert_allclose(
+        [y.mean(), y.var()], [scipy(np.array(z)).mean(), scipy(np.array(z)).var()], rtol=0.06
+    )
     fisher = root @ root.T
     np.testing.assert_allclose(scores.T @ scores / len(y), fisher, atol=0.04 * fisher.max())
 
@@ -102,7 +104,9 @@ def test_a_users_likelihood_needs_two_methods():
         natgrad.fisher(model, 0.3, batch, estimator="sampled", key=jax.random.key(0))
 
 
-@pytest.mark.parametrize("build", [lambda: lik.Gaussian(0.0), lambda: lik.Gamma(-1.0), lambda: lik.Binomial(0)])
+@pytest.mark.parametrize(
+    "build", [lambda: lik.Gaussian(0.0), lambda: lik.Gamma(-1.0), lambda: lik.Binomial(0)]
+)
 def test_impossible_constants_are_refused(build):
     with pytest.raises(ValueError, match="must be"):
         build()

@@ -67,8 +67,28 @@ def test_bad_values_give_nan_under_jit(case):
 
 @pytest.mark.parametrize(
     ("likelihood", "targets", "message"),
-    [(Gaussian(), [[1.0], [2.0]], "Nothing is broadcast"), (Bernoulli(), [0, 2], r"\[0, 1\]"), (Poisson(), [1, -1], "at least 0")],
+    [
+        (Gaussian(), [[1.0], [2.0]], "Nothing is broadcast"),
+        (Bernoulli(), [0, 2], r"\[0, 1\]"),
+        (Poisson(), [1, -1], "at least 0"),
+    ],
 )
 def test_targets_must_suit_the_likelihood(likelihood, targets, message):
     with pytest.raises(ValueError, match=message):
         Model(jnp.multiply, likelihood).loss(1.0, (np.ones(2), np.array(targets)))
+
+
+def test_labels_that_are_all_out_of_range_give_nan_under_jit():
+    assert np.isnan(jax.jit(CLASSIFIER.loss)(W, (X, np.array([3, 4]))))
+
+
+def test_what_has_no_weight_is_still_an_input_to_the_rest():
+    graph = Model(lambda w, x: w * x.mean() + 0 * x, Gaussian())
+    assert (
+        graph.loss(1.0, (np.array([1.0, 9]), np.array([5.0, 0]), np.array([1.0, 0]))) == np.log(2 * np.pi) / 2
+    )
+    pooled = Model(
+        lambda w, x: w * (jax.nn.softmax(x[1]) * x[0]).sum(1, keepdims=True) + 0 * x[0], Gaussian()
+    )
+    inputs = np.array([[1.0, 1, 100]]), np.array([[0, 0, -np.inf]])
+    assert pooled.loss(1.0, (inputs, np.ones((1, 3)), np.array([[1.0, 1, 0]]))) == np.log(2 * np.pi) / 2

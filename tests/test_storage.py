@@ -17,7 +17,9 @@ FIXTURE = Path(__file__).parent / "formats" / "penalties-v1.safetensors"
 
 def every_kind():
     structures = ["dense", "diagonal", "kfac", "ekfac", "sum"]
-    return sum(EWC(small.fisher(s), anchor=small.params(i), strength=i + 1.0) for i, s in enumerate(structures))
+    return sum(
+        EWC(small.fisher(s), anchor=small.params(i), strength=i + 1.0) for i, s in enumerate(structures)
+    )
 
 
 @pytest.mark.parametrize("build", [every_kind, lambda: small.fisher("kfac")])
@@ -47,7 +49,9 @@ def test_every_damaged_file_is_a_clear_error(tmp_path):
                 natgrad.load(path, like=PARAMS)
 
 
-@pytest.mark.parametrize(("metadata", "message"), [(None, "not written by"), ({"format": "natgrad", "version": "2"}, "Upgrade")])
+@pytest.mark.parametrize(
+    ("metadata", "message"), [(None, "not written by"), ({"format": "natgrad", "version": "2"}, "Upgrade")]
+)
 def test_foreign_and_newer_files(tmp_path, metadata, message):
     safetensors.numpy.save_file({"x": np.ones(1)}, tmp_path / "f", metadata)
     with pytest.raises(ValueError, match=message):

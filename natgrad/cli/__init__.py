@@ -20,7 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if (error.name or "").partition(".")[0] not in _EXTRA:
             raise
         return _fail(
-            f"the command needs the experiments extra: pip install 'natgrad[experiments]' ({error})."
+            f"the command needs the extra natgrad[experiments] ({error}). "
+            "In natgrad's folder, run: pip install '.[experiments]'"
         )
     except KeyboardInterrupt:
         return _fail("interrupted. The same command, without --overwrite, goes on from here.", 130)

@@ -17,8 +17,8 @@ MAX_EXACT_OUTPUTS = 100_000
 def require_few_outputs(shape: tuple[int, ...]) -> None:
     if math.prod(shape) > MAX_EXACT_OUTPUTS:
         raise ValueError(
-            f"The exact estimator takes one backward pass for each of an example's outputs, and here there are "
-            f"{' × '.join(f'{n:,}' for n in shape)} = {math.prod(shape):,}; the limit is {MAX_EXACT_OUTPUTS:,}. "
+            "The exact estimator takes one backward pass for each of an example's outputs, and there are "
+            f"{' × '.join(f'{n:,}' for n in shape)} = {math.prod(shape):,}, over {MAX_EXACT_OUTPUTS:,}. "
             'Use estimator="sampled" with a key, which takes one pass and is unbiased.'
         )
 

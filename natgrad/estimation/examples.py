@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.checks import PyTree, is_float
-from natgrad.model import Batch, Model, map_rows, row_count
+from natgrad.model import Batch, Model, counted_rows, map_rows, row_count
 from natgrad.operators.space import Space, as_float, ravel
 from natgrad.tracing.survey import survey
 from natgrad.tracing.uses import Trace
@@ -31,7 +31,7 @@ class Examples:
     """A model traced on one example.
 
     Attributes:
-        reduces: Whether its jaxpr combines rows. That suggests coupling, which `coupled` then measures.
+        reduces: Whether its jaxpr combines rows. That suggests coupling, but only `coupled` measures it.
         eps: The rounding error of the coarsest type that it computes in.
     """
 
@@ -73,14 +73,14 @@ class Examples:
         return lambda given: function([given.get(i, leaf) for i, leaf in enumerate(self.leaves)]), floats
 
     def coupled(self, batch: Batch) -> tuple[Array, Array]:
-        """Whether a few rows give other outputs or gradients together than apart, and whether they could tell.
+        """Whether a few rows' outputs or gradients differ together and apart, and whether they could tell.
 
         Gradients count because a layer that starts at zero hides the coupling from the outputs.
         """
         n = row_count(batch)
         if n == 1:
             return jnp.array(False), jnp.array(False)
-        counted = jnp.ones(n, bool) if batch.weights is None else (batch.weights != 0).reshape(n, -1).any(1)
+        counted = counted_rows(batch)
         ranks = jnp.linspace(1, counted.sum(), min(n, _PROBE_ROWS)).round().astype(int)
         inputs = jax.tree.map(
             lambda x: x[jnp.searchsorted(counted.cumsum(), ranks).clip(max=n - 1)], batch.inputs
@@ -106,14 +106,15 @@ class Examples:
             gap = sum(((x - y) ** 2).sum() for x, y in zip(first, second, strict=True))
             return jnp.asarray(gap > tolerance**2 * sum((x**2).sum() for x in first + second))
 
-        together, alone = (
-            response(lambda leaves: self._outputs(leaves, inputs, self.context)),
-            response(apart),
-        )
+        together = response(lambda leaves: self._outputs(leaves, inputs, self.context))
+        alone = response(apart)
         # Rounding can tip a ReLU, which moves the gradient far more than the output.
-        coupled = differ(together[0], alone[0], 3 * self.eps**0.5) | differ(
-            together[1], alone[1], self.eps**0.25
-        )
+        coupled = differ(together[0], alone[0], 3 * self.eps**0.5)
+        coupled |= differ(together[1], alone[1], self.eps**0.25)
+        if self.reduces and self.eps > 1e-4:
+            # Those tolerances are loose in half precision. But batches of one shape round alike.
+            alike = jnp.stack([among_copies(self.leaves, row) for row in rows])
+            coupled |= differ(together[0], [jnp.where(jnp.isinf(alike), 0, alike)], self.eps / 2)
         flat = ravel([(x != x[:1]).any() for x in jax.tree.leaves(inputs)])
         return coupled, coupled | flat.any()
 
@@ -149,7 +150,7 @@ def as_one_example(model: Model, params: PyTree, batch: Batch) -> tuple[Model, P
 
 
 def separately(model: Model, params: PyTree, batch: Batch) -> Examples | None:
-    """The model on one example, or None if it runs only on the whole batch, as when it hard-codes its size."""
+    """The model on one example, or None if it needs the whole batch, as when it hard-codes its size."""
     try:
         return Examples(model, params, batch)
     except (TypeError, ValueError):

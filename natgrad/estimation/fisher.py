@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.checks import PyTree, all_finite, guard, known, require_choice, require_count
+from natgrad.checks import PyTree, all_finite, guard, is_float, known, require_choice, require_count
 from natgrad.estimation.estimators import ESTIMATORS
 from natgrad.estimation.examples import COUPLED, separately
 from natgrad.estimation.implicit import Implicit, stacked_runs
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.estimation.reading import Item, Request, read
 from natgrad.estimation.sums import Sums, batch_sums
-from natgrad.model import NO_WEIGHT, Batch, Model, masked, row_count
+from natgrad.model import NO_WEIGHT, Batch, Model, map_rows, masked, total_weight
 from natgrad.operators import Operator
 from natgrad.operators.base import precise, require_dense_room
 from natgrad.operators.blocks import eigen
@@ -66,7 +66,7 @@ def fisher(
     space, dtype = Space.of(params), working_dtype(params)
     request = Request(structure, estimator, chunk_size, max_factor_size, strict)
     if structure == "implicit":
-        return _implicit(request, params, list(read(request, model, params, data)), key)
+        return _implicit(request, params, read(request, model, params, data), key)
     if structure == "dense":
         require_dense_room(
             space.size, dtype, 'Use structure="implicit" for exact products, or "kfac" or "diagonal".'
@@ -99,15 +99,15 @@ def _explicit(
     return guard(operator, {NO_WEIGHT: empty, _NOT_FINITE: ~finite})
 
 
-def _implicit(request: Request, params: PyTree, items: list[Item], key: Array | None) -> Operator:
+def _implicit(request: Request, params: PyTree, stream: Iterator[Item], key: Array | None) -> Operator:
     dtype = working_dtype(params)
-    weights = [
-        row_count(i.batch) if i.batch.weights is None else i.batch.weights.astype(dtype).sum() for i in items
-    ]
-    count = jnp.asarray(sum(w * item.validity for w, item in zip(weights, items, strict=True)), dtype)
-    runs = tuple(stacked_runs([(item.model, masked(item.batch), item.first_row) for item in items]))
-    params = jax.tree.map(jnp.array, params)  # a copy, which outlives the donation of the original
-    finite = all_finite((params, [batches.inputs for _, batches, _ in runs]))
+    # Copies, which outlive a loader that refills its buffers and a step that donates the parameters.
+    items = [item._replace(batch=map_rows(jnp.array, masked(item.batch, separate=True))) for item in stream]
+    params = jax.tree.map(jnp.array, params)
+    count = jnp.asarray(sum(total_weight(item.batch, dtype) * item.validity for item in items))
+    runs = tuple(stacked_runs([item[:3] for item in items]))
+    values = jax.tree.leaves((params, [batches.inputs for _, batches, _ in runs]))
+    finite = jnp.array([(x < jnp.inf).all() for x in values if is_float(x)]).all()  # −inf may be a mask
     scale = guard(1 / count, {NO_WEIGHT: count == 0, _NOT_FINITE: ~finite})
     return Implicit(Space.of(params), count, request.estimator, request.chunk_size, params, runs, key, scale)
 
@@ -123,7 +123,7 @@ def _sums(request: Request, params: PyTree, item: Item, key: Array | None, bases
         sums = batch_sums(
             examples,
             [] if dense else find_layers(examples, request.max_factor_size, request.strict)[0],
-            masked(item.batch),
+            masked(item.batch, separate=True),
             structure=request.structure,
             estimator=request.estimator,
             key=key,

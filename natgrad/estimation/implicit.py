@@ -17,7 +17,7 @@ from natgrad.operators.base import Operator, pytree, static
 from natgrad.operators.blocks import assemble
 from natgrad.operators.iterative import Iterative
 from natgrad.operators.space import Leaves
-from natgrad.tracing.survey import linearize
+from natgrad.tracing.derivatives import linearize
 
 
 @pytree

@@ -13,6 +13,7 @@ from jax import Array
 
 from natgrad.estimation.plan import Layer, Term
 from natgrad.operators.blocks import Pair, from_marginals, marginals_of, times
+from natgrad.operators.space import sum_of_squares
 from natgrad.tracing.interpreter import Path
 
 Cotangents = Mapping[Path, Array]
@@ -107,7 +108,7 @@ def _position_weights(term: Term, weights: Array, reach: Array | None) -> Array:
 
 
 def factors(sums: list[tuple[Array, Array, Array]], swaps: tuple[bool, ...], count: Array) -> Pair:
-    """A = Σ ω·a·aᵀ / Σ ω and G = Σ g·gᵀ / Σ w. Tied weights, read both ways round, merge their two products."""
+    """A = Σ ω·a·aᵀ / Σ ω and G = Σ g·gᵀ / Σ w. A weight read both ways round merges its two products."""
     pairs = [(times(1 / jnp.where(omega == 0, 1, omega), a), g / count) for a, omega, g in sums]
     if len(pairs) == 1:
         return pairs[0]
@@ -139,7 +140,7 @@ def squared_gradients(
         return jnp.einsum("bgpi,bgpo->bgoi" if term.swapped else "bgpi,bgpo->bgio", a, g)
 
     def in_general(cotangents: Cotangents) -> Array:
-        return (jnp.asarray(sum(map(gradient, layer.terms, inputs, outputs(cotangents)))) ** 2).sum(0)
+        return sum_of_squares(jnp.asarray(sum(map(gradient, layer.terms, inputs, outputs(cotangents)))))
 
     if builds_gradients(layer):
         return Statistic(in_general, lambda sums: sums)
@@ -156,7 +157,7 @@ def squared_gradients(
 
 
 def builds_gradients(layer: Layer) -> bool:
-    """Whether the layer's diagonal needs each example's gradient, because it is shared over many positions."""
+    """Whether the layer's diagonal needs each example's gradient, being shared over many positions."""
     sites = layer.sites
     return len(layer.terms) > 1 or (
         sites[0].kind != "lookup" and sum(s.positions for s in sites) > _FEW_POSITIONS

@@ -37,6 +37,7 @@ class Item(NamedTuple):
 def read(request: Request, model: Model, params: PyTree, data: Any) -> Iterator[Item]:
     """The data's batches, checked. A coupled batch becomes one example, where the request allows that."""
     first_row, coupled, settled = 0, False, False
+    may_couple = request.structure in ("dense", "implicit") and request.estimator == "exact"
     for batch in _batches(data):
         if request.estimator == "empirical" and batch.targets is None:
             raise ValueError('estimator="empirical" needs targets: pass Batch(inputs, targets).')
@@ -44,7 +45,10 @@ def read(request: Request, model: Model, params: PyTree, data: Any) -> Iterator[
         if not settled:
             coupled, telling = _coupled(model, params, next(_slabs(batch)))
             settled = known(telling) is True
-        if known(coupled) and request.structure in ("dense", "implicit") and request.estimator == "exact":
+        if known(coupled) is None and may_couple:  # under a trace, go by what the jaxpr shows
+            examples = separately(model, params, batch)
+            coupled = True if examples is None or examples.reduces else coupled
+        if known(coupled) and may_couple:
             whole, _, example = as_one_example(model, params, batch)
             yield Item(whole, example, first_row, guard(jnp.float32(1), faults))
         else:
@@ -52,7 +56,7 @@ def read(request: Request, model: Model, params: PyTree, data: Any) -> Iterator[
             for slab in _slabs(batch):
                 yield Item(model, slab, first_row, validity)
                 first_row += row_count(slab)
-        settled = settled or (known(coupled) is None and row_count(batch) > 1)
+        settled = settled or (known(telling) is None and row_count(batch) > 1)
 
 
 def _batches(data: Any) -> Iterator[Batch]:
@@ -94,8 +98,10 @@ def _faults(request: Request, model: Model, params: PyTree, batch: Batch) -> dic
 def _coupled(model: Model, params: PyTree, batch: Batch) -> tuple[Array, Array]:
     def measure(params: PyTree, batch: Batch) -> tuple[Array, Array]:
         examples = separately(model, params, batch)
-        return (jnp.array(True), jnp.array(True)) if examples is None else examples.coupled(masked(batch))
+        return (
+            (jnp.array(True), jnp.array(True))
+            if examples is None
+            else examples.coupled(masked(batch, separate=True))
+        )
 
     return automatically(measure, params, batch)
-
-

@@ -19,7 +19,7 @@ from natgrad.model import Batch
 from natgrad.operators import Dense, Diagonal, EigenKronecker, Kronecker, Operator
 from natgrad.operators.base import pytree, static
 from natgrad.operators.blocks import Block, assemble
-from natgrad.operators.space import Space, working_dtype
+from natgrad.operators.space import Space, sum_of_squares, working_dtype
 
 
 @pytree
@@ -130,7 +130,7 @@ def batch_sums(
             if structure == "dense":
                 matrix = gradient_rows(examples, gradients, len(rows))
                 return (), matrix.T @ matrix
-            squares = {i: (g.astype(dtype) ** 2).sum(0) for i, g in gradients.items()}
+            squares = {i: sum_of_squares(g.astype(dtype)) for i, g in gradients.items()}
             return [statistic.each(at_sites) for statistic in statistics], squares
 
         parts, rest = total(one_pass, passes)

@@ -4,9 +4,10 @@ A block is an array `[groups, rows, cols]`. A factor is `[groups, n, n]`, or `[g
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -140,12 +141,22 @@ def from_marginals(terms: Sequence[Pair]) -> Pair:
     return times(1 / jnp.where(total == 0, 1, total), a), g
 
 
+def each_matrix(function: Callable[..., Any], *stacks: Array) -> Any:
+    """Map a factorisation over the groups.
+
+    On a CPU it goes one by one: two batched LAPACK calls at once can deadlock jaxlib's thread pool.
+    """
+    if jax.default_backend() == "cpu" and len(stacks[0]) > 1:
+        return jax.lax.map(lambda args: function(*args), stacks)
+    return jax.vmap(function)(*stacks)
+
+
 def eigen(factor: Array) -> tuple[Array, Array | None]:
     """Eigenvalues and eigenvectors (None for a diagonal factor). What is only rounding becomes 0."""
     if factor.ndim == 2:
         return factor, None
-    values, vectors = jnp.linalg.eigh(factor)
-    noise = jnp.maximum(-values[:, :1], 0)
+    values, vectors = each_matrix(jnp.linalg.eigh, factor)
+    noise = jnp.maximum(-values[:, :1], 4 * jnp.finfo(values.dtype).eps * values[:, -1:])
     return jnp.where(values <= noise, 0, values), vectors
 
 
@@ -169,7 +180,7 @@ def grow_block(
         block.bias is not None and math.prod(new.bias_shape) != groups * cols
     ):
         raise ValueError(
-            f"params{path} cannot grow from {block.shape} to {shape} in a Kronecker block: the model reshapes "
+            f"params{path} cannot grow from {block.shape} to {shape} as a Kronecker block: a reshape splits "
             'the widened axis, or the bias did not grow with it. A structure="diagonal" penalty can.'
         )
     places = [

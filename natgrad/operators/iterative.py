@@ -6,7 +6,7 @@ from jax.scipy.sparse.linalg import cg
 
 from natgrad.checks import Scalar
 from natgrad.operators.base import Operator, pytree
-from natgrad.operators.blocks import Block, Pair, from_marginals, marginals_of
+from natgrad.operators.blocks import Block, Pair, in_form
 from natgrad.operators.space import Leaves, Space, ravel
 
 _MAX_ITERATIONS = 10_000
@@ -74,7 +74,9 @@ class Sum(Iterative):
         return jnp.asarray(sum(term._to_dense() for term in self.terms))
 
     def _marginals(self, block: Block) -> Pair:
-        return marginals_of(*from_marginals([term._marginals(block) for term in self.terms]))
+        sides = zip(*(term._marginals(block) for term in self.terms), strict=True)
+        a, g = (jnp.asarray(sum(in_form(x, max(map(jnp.ndim, side))) for x in side)) for side in sides)
+        return a, g
 
     def _scaled(self, factor: Array) -> Operator:
         return self._with(terms=tuple(term._scaled(factor) for term in self.terms))

@@ -143,7 +143,7 @@ class Kronecker(BlockDiagonal):
 
 @pytree
 class EigenKronecker(BlockDiagonal):
-    """EKFAC. Each block has the eigenvectors of a Kronecker product, and an eigenvalue of its own for each."""
+    """EKFAC. Each block has the eigenvectors of a Kronecker product, and its own eigenvalue for each."""
 
     def _spectra(self) -> Sequence[Spectrum]:
         return self.parts

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from natgrad.checks import PyTree, is_float
+from natgrad.sharding import mesh_of
 
 Leaves = list[Array]
 
@@ -85,7 +86,22 @@ def ravel(leaves: Sequence[Array]) -> Array:
 
 
 def inner(first: Sequence[Array], second: Sequence[Array]) -> Array:
-    return jnp.asarray(sum((x * y).sum() for x, y in zip(first, second, strict=True)))
+    return jnp.asarray(
+        sum(x @ y if x.ndim == 1 else (x * y).sum() for x, y in zip(first, second, strict=True))
+    )
+
+
+def packed(leaves: Sequence[Array]) -> Leaves:
+    """The entries in as few arrays as can be, for sums over all of them.
+
+    A sum for each leaf takes long to compile. But joining sharded leaves would gather them.
+    """
+    return list(leaves) if mesh_of(leaves) else [ravel(leaves)]
+
+
+def sum_of_squares(x: Array) -> Array:
+    """Along the first axis. As a product, it is several times faster on a CPU than `sum`."""
+    return (jnp.ones(len(x), x.dtype) @ x.reshape(len(x), math.prod(x.shape[1:])) ** 2).reshape(x.shape[1:])
 
 
 def pad(leaf: Array, shape: Sequence[int]) -> Array:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad import sharding
 from natgrad.checks import all_finite
 from natgrad.estimation.plan import find_layers
 from natgrad.estimation.sums import batch_sums
@@ -15,9 +14,9 @@ from natgrad.operators import blocks as algebra
 from natgrad.operators.base import precise
 from natgrad.operators.blocks import Pair, assemble, sandwich
 from natgrad.operators.kronecker import apply_spectrum, diagonal_in
-from natgrad.operators.space import Leaves
+from natgrad.operators.space import Leaves, packed
+from natgrad.optimizer.inverses import damped_inverses
 from natgrad.optimizer.problem import Problem
-from natgrad.optimizer.tune import T
 
 
 class Curvature(NamedTuple):
@@ -68,13 +67,12 @@ class Preconditioner:
     ) -> Curvature:
         """Estimate and invert, if either is due at this step. They come less often as the factors settle."""
         early = step < 10
-        stage = (step >= T.s1).astype(int) + (step >= T.s2)
-        estimate = healthy & (early | (step % jnp.array(T.est)[stage] == 0))
-        invert = healthy & (early | forced | (step % jnp.array(T.inv)[stage] == 0))
-        weight = jnp.maximum(T.ema, 1 / (step + 1)).astype(self.problem.dtype)
+        estimate = healthy & (early | (step % jnp.where(step < 100, 5, 10) == 0))
+        invert = healthy & (early | forced | (step % jnp.select([step < 100, step < 300], [10, 20], 40) == 0))
+        weight = jnp.maximum(0.2, 1 / (step + 1)).astype(self.problem.dtype)
 
         def blend(old: Any, new: Any) -> Any:
-            finite = all_finite(new)
+            finite = all_finite(packed(jax.tree.leaves(new)))
             return jax.tree.map(lambda x, y: jnp.where(finite, x + weight * (y - x), x), old, new)
 
         def estimated(old: Any) -> Any:
@@ -173,54 +171,3 @@ class Preconditioner:
 
 def when(due: Array, change: Callable[[Any], Any], value: Any) -> Any:
     return jax.lax.cond(due, change, lambda same: same, value)
-
-
-def damped_inverses(factors: Sequence[Pair], damping: Array) -> tuple[Pair, ...]:
-    """(A + π·√d·I)⁻¹ and (G + √d/π·I)⁻¹, where π² is the ratio of the factors' mean eigenvalues.
-
-    The factors are scaled to a mean eigenvalue of 1 first, so that the block is s·A ⊗ G, and both get the
-    damping √(d/s). Factors of one size are inverted together.
-    """
-    units, shifts, scales = [], [], []
-    for pair in factors:
-        means = [algebra.diagonal_of(factor).mean(1) for factor in pair]
-        info = jnp.finfo(means[0].dtype)
-        size = jnp.maximum(means[0] * means[1], jnp.maximum(info.eps**2 * damping, info.tiny**0.25))
-        for factor, mean in zip(pair, means, strict=True):
-            units.append(algebra.times(1 / jnp.where(mean > info.tiny, mean, jnp.inf), factor))
-            shifts.append(jnp.maximum(jnp.sqrt(damping / size), 100 * info.eps))
-            scales.append(size**-0.5)
-    inverses = {i: 1 / (unit + shifts[i][:, None]) for i, unit in enumerate(units) if unit.ndim == 2}
-    for n in sorted({unit.shape[1] for unit in units if unit.ndim == 3}):
-        members = [i for i, unit in enumerate(units) if unit.shape[1:] == (n, n)]
-        stack = sharding.divided(shifted_inverse, *(jnp.concatenate([x[i] for i in members]) for x in (units, shifts)))
-        for i in members:
-            inverses[i], stack = stack[: len(units[i])], stack[len(units[i]) :]
-    scaled = [algebra.times(scale, inverses[i]) for i, scale in enumerate(scales)]
-    return tuple(zip(scaled[::2], scaled[1::2], strict=True))
-
-
-def shifted_cholesky(matrices: Array, shifts: Array) -> tuple[Array, Array]:
-    """The Cholesky factors of `matrices[g] + shifts[g]·I`, and the shifts, raised where rounding needs it."""
-    identity = jnp.eye(matrices.shape[1], dtype=matrices.dtype)[None]
-
-    def failed(lower: Array) -> Array:
-        return ~jnp.isfinite(lower[:, -1, -1])
-
-    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        tries, lower, shift = carry
-        shift = jnp.where(failed(lower) & (tries > 0), 10 * shift, shift)
-        return (
-            tries + 1,
-            jnp.linalg.cholesky(matrices + shift[:, None, None] * identity, symmetrize_input=False),
-            shift,
-        )
-
-    start = (jnp.int32(0), jnp.full_like(matrices, jnp.nan), shifts)
-    return jax.lax.while_loop(lambda carry: failed(carry[1]).any() & (carry[0] < 8), attempt, start)[1:]
-
-
-def shifted_inverse(matrices: Array, shifts: Array) -> Array:
-    identity = jnp.broadcast_to(jnp.eye(matrices.shape[1], dtype=matrices.dtype), matrices.shape)
-    half = jax.scipy.linalg.solve_triangular(shifted_cholesky(matrices, shifts)[0], identity, lower=True)
-    return half.mT @ half

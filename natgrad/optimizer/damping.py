@@ -5,9 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.optimizer.tune import T
-
-INITIAL, _MAXIMUM = T.d0, 1e10
+INITIAL, _MAXIMUM = 1.0, 1e10
 
 
 class Rule(NamedTuple):
@@ -17,15 +15,11 @@ class Rule(NamedTuple):
     floor: float
 
     def adjusted(self, damping: Array, ratio: Array, due: Array, rejected: Array) -> Array:
-        factor = jnp.where(
-            due & (ratio > T.hi), self.factor, jnp.where(due & (ratio < T.lo), 1 / self.factor, 1)
-        )
-        return (
-            (damping * jnp.where(rejected, self.rejection, factor))
-            .clip(self.floor, _MAXIMUM)
-            .astype(damping.dtype)
-        )
+        """A ratio well above 1 means that the damping itself holds the step back, so then it halves."""
+        cases = [rejected, ~due, ratio > 1.25, ratio > 0.75, ratio < 0.25]
+        factor = jnp.select(cases, [self.rejection, 1.0, 0.5, self.factor, 1 / self.factor], 1.0)
+        return (damping * factor).clip(self.floor, _MAXIMUM).astype(damping.dtype)
 
 
-APPROXIMATE = Rule(period=T.every, factor=T.lm, rejection=2.0, floor=T.floor)
+APPROXIMATE = Rule(period=5, factor=0.95**5, rejection=2.0, floor=1e-3)
 EXACT = Rule(period=1, factor=0.5, rejection=4.0, floor=1e-15)

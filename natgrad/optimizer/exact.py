@@ -10,11 +10,12 @@ from jax.scipy.sparse.linalg import cg
 
 from natgrad.estimation.estimators import cotangents, output_product
 from natgrad.estimation.sums import backward, batch_sums, gradient_rows
+from natgrad.model import row_count, total_weight
 from natgrad.operators.base import precise
 from natgrad.operators.space import Leaves, ravel
-from natgrad.optimizer.curvature import shifted_cholesky
+from natgrad.optimizer.inverses import shifted_cholesky
 from natgrad.optimizer.problem import Problem
-from natgrad.tracing.survey import linearize
+from natgrad.tracing.derivatives import linearize
 
 _MAX_SIDE, _MAX_ENTRIES, _CG_STEPS = 2048, 2**27, 200
 
@@ -41,35 +42,31 @@ def _parameter_space(problem: Problem, gradient: Array, damping: Array) -> Array
     scale = jnp.sqrt(
         jnp.where(jnp.diag(matrix) > 0, jnp.diag(matrix), 1)
     )  # a unit diagonal: units cease to matter
-    shift = jnp.full(1, jnp.finfo(matrix.dtype).eps, matrix.dtype)
-    lower, _ = shifted_cholesky((matrix / jnp.outer(scale, scale))[None], shift)
-    return cho_solve((lower[0], True), gradient / scale) / scale
+    lower, _ = shifted_cholesky(matrix / jnp.outer(scale, scale), jnp.array(jnp.finfo(matrix.dtype).eps))
+    return cho_solve((lower, True), gradient / scale) / scale
 
 
 def _sample_space(problem: Problem, gradient: Array, damping: Array) -> Array:
     """With F = RᵀR, Woodbury's identity gives (g − Rᵀ(RRᵀ + d·I)⁻¹Rg) / d."""
     examples, batch = problem.examples, problem.rows
-    rows = jnp.arange(len(jax.tree.leaves(batch.inputs)[0]), dtype=jnp.int32)
+    rows = jnp.arange(row_count(batch), dtype=jnp.int32)
     outputs, pull, _ = backward(examples, [], batch, rows)
     cotangent, passes = cotangents("exact", problem.model.likelihood, outputs, batch, rows, None)
     root = jax.vmap(lambda i: gradient_rows(examples, pull(cotangent(i))[1], len(rows)))(jnp.arange(passes))
-    count = len(rows) if batch.weights is None else batch.weights.sum()
-    root = root.reshape(-1, len(gradient)) / jnp.sqrt(jnp.asarray(count, root.dtype))
+    root = root.reshape(-1, len(gradient)) / jnp.sqrt(total_weight(batch, root.dtype))
     gram = root @ root.T
     # The subtraction below cancels, and leaves a relative error of eps·|F| / d.
     floor = 100 * jnp.finfo(gram.dtype).eps * jnp.trace(gram) + jnp.finfo(gram.dtype).tiny ** 0.25
-    lower, shift = shifted_cholesky(gram[None], jnp.maximum(damping, floor)[None])
-    return (gradient - cho_solve((lower[0], True), root @ gradient) @ root) / shift[0]
+    lower, shift = shifted_cholesky(gram, jnp.maximum(damping, floor))
+    return (gradient - cho_solve((lower, True), root @ gradient) @ root) / shift
 
 
 def _conjugate_gradients(problem: Problem, gradient: Array, damping: Array) -> Array:
     batch, space = problem.batch, problem.space
-    function, floats = problem.examples.of_floats(
-        lambda leaves: problem.model.outputs(space.unflatten(leaves), batch)
-    )
+    function, floats = problem.function(batch)
     outputs, push = linearize(function, floats)
     _, pull = jax.vjp(function, floats)
-    count = len(outputs) if batch.weights is None else batch.weights.sum()
+    count = total_weight(batch, problem.dtype)
 
     def product(x: Array) -> Array:
         v = space.unravel(x)

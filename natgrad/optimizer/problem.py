@@ -1,5 +1,6 @@
 """What one update works on: the model at the current parameters, the batch, and the penalty."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad import ewc
-from natgrad.checks import PyTree
+from natgrad.checks import PyTree, is_float
 from natgrad.estimation.examples import Examples, as_one_example, separately
 from natgrad.model import Batch, Model, data_faults, masked, weight_fault
 from natgrad.operators.space import Leaves, Space, working_dtype
+
+_OWN_PART = (
+    "Under optax.masked or optax.partition, penalty= must cover only the parameters that natgrad trains. "
+    "Add a penalty on all of them to the loss instead."
+)
 
 
 class Problem:
@@ -27,12 +33,13 @@ class Problem:
     def __init__(
         self, model: Model, params: PyTree, batch: Batch, penalty: Any = None, weight_decay: Any = 0.0
     ) -> None:
-        self.model, self.params, self.batch, self.penalty = model, params, masked(batch), penalty
+        self.model, self.params, self.penalty = model, params, penalty
         self.space, self.dtype = Space.of(params), working_dtype(params)
         self.weight_decay = jnp.asarray(weight_decay, self.dtype)
         self.outputs = jax.eval_shape(model.outputs, params, batch)
-        examples, self.rows = separately(model, params, batch), self.batch
+        examples = separately(model, params, batch)
         self.separate = examples is not None and not examples.reduces
+        self.rows = self.batch = masked(batch, separate=self.separate)
         if examples is None or examples.reduces:
             whole, _, self.rows = as_one_example(model, params, self.batch)
             examples = Examples(whole, params, self.rows)
@@ -42,7 +49,11 @@ class Problem:
         self.hessian = None
         if penalty is not None:
             self.hessian = ewc.curvature(penalty)
-            self.hessian.space.require(self.space, ewc.GROW)
+            self.hessian.space.require(self.space, _OWN_PART if isinstance(model.apply, _Part) else ewc.GROW)
+
+    def function(self, batch: Batch) -> tuple[Callable[[dict], Array], dict[int, Array]]:
+        """The outputs on `batch` as a function of the floating-point leaves, and those leaves."""
+        return self.examples.of_floats(lambda leaves: self.model.outputs(self.space.unflatten(leaves), batch))
 
     def gradient(self, grads: PyTree) -> Leaves:
         """The gradient of the whole objective, given that of the loss."""
@@ -74,7 +85,12 @@ class Problem:
             x = jnp.diagonal(x, axis1=1, axis2=2) if x.ndim == 3 and x.shape[1] == x.shape[2] else x
             return jnp.abs(x).ravel() @ jnp.linspace(1, 2, x.size, dtype=x.dtype)
 
-        parts = (t.strength * digest(x) for t in self.penalty.terms for x in jax.tree.leaves(t.fisher))
+        parts = (
+            t.strength * digest(x)
+            for t in self.penalty.terms
+            for x in jax.tree.leaves(t.fisher)
+            if is_float(x)
+        )
         return jnp.asarray(sum(parts), self.dtype)
 
 

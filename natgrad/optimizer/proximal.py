@@ -16,10 +16,10 @@ from natgrad.operators.space import Leaves, Space, inner
 
 
 def proximal(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformationExtraArgs:
-    """Move from θ + update to argmin |x − θ − update|² / (2·learning_rate) + penalty(x). Stable at any strength.
+    """Move from θ + update to argmin |x − θ − update|² / (2·learning_rate) + penalty(x).
 
-    Chain it after the optimizer, with the same rate, and pass `penalty=` to `update`. Leave the penalty
-    out of the loss.
+    It is stable at any strength. Chain it after the optimizer, with the same rate, and pass `penalty=` to
+    `update`. Leave the penalty out of the loss.
     """
     if not callable(learning_rate):
         require_scalar("learning_rate", learning_rate)

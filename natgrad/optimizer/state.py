@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+VERSION = 1
+
 
 class Diagnostics(NamedTuple):
     """Scalars about the last update, for a logger.
@@ -38,6 +40,7 @@ class State(NamedTuple):
     step: Array
     curvature: Any
     previous: Any  # the last step, before `learning_rate`
+    reach: Array  # shortens the step after a rejection, where the damping is fixed
     stiffness: Array  # previousᵀ·P·previous, for the penalty's curvature P
     fingerprint: Array  # of the penalty that the inverses hold
     diagnostics: Diagnostics
@@ -48,7 +51,9 @@ def initial_state(curvature: Any, previous: Any, damping: Any, dtype: Any) -> St
         return [jnp.zeros((), dtype) for _ in range(count)]  # separate buffers, so that they can be donated
 
     report = Diagnostics(jnp.array(damping, dtype), *zeros(5, dtype), *zeros(2, jnp.int32))
-    return State(jnp.int32(1), jnp.int32(0), curvature, previous, *zeros(2, dtype), report)  # type: ignore
+    return State(
+        jnp.int32(VERSION), jnp.int32(0), curvature, previous, jnp.ones((), dtype), *zeros(2, dtype), report
+    )  # type: ignore
 
 
 def diagnostics(state: Any) -> Diagnostics:

@@ -9,11 +9,15 @@ from jax import Array
 
 from natgrad.estimation.estimators import transposed_root
 from natgrad.likelihoods import Gaussian, Laplace
-from natgrad.model import Batch, keep, map_rows, output_loss, row_count, weighted_mean
-from natgrad.operators.space import Leaves, inner
+from natgrad.model import Batch, keep, map_rows, output_loss, row_count, total_weight, weighted_mean
+from natgrad.operators.space import Leaves, inner, packed
 from natgrad.optimizer.problem import Problem
-from natgrad.optimizer.tune import T
-from natgrad.tracing.survey import linearize
+from natgrad.tracing.derivatives import linearize
+
+_OUTPUT_CAP = 0.5  # on the root-mean-square change of the outputs
+_MAX_MOMENTUM = 0.9
+# The products take a quarter of the batch, where that is worth it and leaves enough terms.
+_THINNING, _MIN_TERMS, _MIN_ROWS, _MIN_PARAMETERS = 4, 256, 16, 10_000
 
 
 class Step(NamedTuple):
@@ -24,6 +28,7 @@ class Step(NamedTuple):
     momentum: Array
     change: Array  # J·δ
     kl: Array  # ½·δᵀFδ
+    norm: Array
     stiffness: Array  # δᵀPδ, for the penalty's curvature P
     known: Array  # the part of the objective's change that is not the loss's curvature
     predicted: Array
@@ -32,14 +37,14 @@ class Step(NamedTuple):
 class QuadraticModel:
     """m(δ) = gᵀδ + ½·δᵀ(F + P + (weight decay + damping)·I)δ, on the plane of two directions."""
 
-    def __init__(self, problem: Problem, step: Array, thin: bool) -> None:
-        self.problem, self.batch = problem, _thinned(problem, step) if thin else problem.batch
-        self.function, self.floats = problem.examples.of_floats(
-            lambda leaves: problem.model.outputs(problem.space.unflatten(leaves), self.batch)
-        )
-        self.outputs, self.push = linearize(self.function, self.floats)
+    def __init__(self, problem: Problem, step: Array, exact: bool) -> None:
         # The outputs of a location family have units, so no change of them is large in itself.
         self.capped = not isinstance(problem.model.likelihood, Gaussian | Laplace)
+        self.problem = problem
+        self.batch = _thinned(problem, step) if self.capped and not exact else problem.batch
+        self.function, self.floats = problem.function(self.batch)
+        self.outputs, self.push = linearize(self.function, self.floats)
+        self.sacrifice = 0.0 if exact else jnp.clip((step - 30) / 60, 0, 1).astype(problem.dtype) / 2
 
     def step(
         self,
@@ -52,6 +57,7 @@ class QuadraticModel:
         rate: Array | None,
         momentum: Array | None,
         max_kl: Array | None,
+        reach: Array,
     ) -> Step:
         """Minimise m over whichever of rate and momentum is None, then shorten the step to its limits."""
         problem, weights, dtype = self.problem, self.batch.weights, self.problem.dtype
@@ -59,14 +65,21 @@ class QuadraticModel:
         changes = [
             keep(self.push({i: v[i].astype(x.dtype) for i, x in self.floats.items()}), weights) for v in basis
         ]
-        roots = [[transposed_root(problem.model.likelihood, self.outputs, weights, x)] for x in changes]
-        count = len(self.outputs) if weights is None else weights.sum()
-        fisher, lengths = (_gram(roots) / count).astype(dtype), _gram(basis)
-        cross = [inner(problem.penalty_product(direction), v) for v in basis]
-        penalty = jnp.array([cross, [cross[1], previous_stiffness]])
+        roots = [
+            [transposed_root(problem.model.likelihood, self.outputs, weights, x).astype(dtype)]
+            for x in changes
+        ]
+        fisher = _gram(roots) / total_weight(self.batch, dtype)
+        pulled = [] if problem.hessian is None else [problem.penalty_product(direction)]
+        products = _gram([packed(v) for v in (*basis, gradient, *pulled)])
+        lengths, slope = products[:2, :2], products[2, :2]
+        penalty = (
+            jnp.array([products[3, :2], [products[3, 1], previous_stiffness]])
+            if pulled
+            else jnp.zeros_like(lengths)
+        )
         hessian = fisher + penalty + (problem.weight_decay + damping) * lengths
-        slope = jnp.array([inner(gradient, v) for v in basis])
-        c = _minimiser(hessian, slope, rate, momentum)
+        c = _coefficients(hessian, slope, rate, momentum, self.sacrifice)
 
         limits = [jnp.ones((), dtype)]
         if rate is None and self.capped:
@@ -75,16 +88,17 @@ class QuadraticModel:
             mean = weighted_mean(squares, weights) / math.prod(
                 squares.shape[1 if weights is None else weights.ndim :]
             )
-            limits.append(T.cap * mean.astype(dtype) ** -0.5)
+            limits.append(_OUTPUT_CAP * mean.astype(dtype) ** -0.5)
         if max_kl is not None:
             limits.append(jnp.sqrt(2 * max_kl / jnp.maximum(c @ fisher @ c, jnp.finfo(dtype).tiny)))
-        c *= jnp.array(limits).min()
+        c *= reach * jnp.array(limits).min()
         return Step(
             delta=[c[0] * x + c[1] * y for x, y in zip(*basis, strict=True)],
             rate=c[0],
             momentum=c[1],
             change=(c[0] * changes[0] + c[1] * changes[1]).astype(self.outputs.dtype),
             kl=c @ fisher @ c / 2,
+            norm=jnp.sqrt(jnp.maximum(c @ lengths @ c, 0)),
             stiffness=c @ penalty @ c,
             known=c @ slope + c @ (penalty + problem.weight_decay * lengths) @ c / 2,
             predicted=c @ slope + c @ hessian @ c / 2,
@@ -110,19 +124,28 @@ class QuadraticModel:
         return jnp.nan_to_num(actual / step.predicted, nan=-1.0).clip(-1e3, 1e3), measurable
 
 
-def _gram(vectors: tuple[Leaves, Leaves] | list[Leaves]) -> Array:
-    x, y = vectors
-    cross = inner(x, y)
-    return jnp.array([[inner(x, x), cross], [cross, inner(y, y)]])
+def _gram(vectors: list[Leaves]) -> Array:
+    """The inner products of each vector with the first two."""
+    firsts, seconds = ([inner(v, other) for v in vectors[i:]] for i, other in enumerate(vectors[:2]))
+    return jnp.array([firsts, [firsts[1], *seconds]]).T
 
 
-def _minimiser(hessian: Array, slope: Array, rate: Array | None, momentum: Array | None) -> Array:
-    """The c that minimises slopeᵀc + ½·cᵀ·hessian·c, with each entry that is given held fixed."""
+def _coefficients(
+    hessian: Array, slope: Array, rate: Array | None, momentum: Array | None, sacrifice: Array | float
+) -> Array:
+    """The c that minimises slopeᵀc + ½·cᵀ·hessian·c, with each entry that is given held fixed.
+
+    One batch cannot see what momentum gains on the others, so the minimiser has next to none. Where both
+    entries are free, momentum therefore rises until the share `sacrifice` of the reduction is lost.
+    """
     scale = jnp.where(jnp.diag(hessian) > 0, jnp.diag(hessian), jnp.inf) ** -0.5
     if rate is None and momentum is None:
         cosine, b = hessian[0, 1] * scale[0] * scale[1], slope * scale
-        independent = 1 - cosine**2 > jnp.finfo(hessian.dtype).eps ** 0.5
-        momentum = T.mom * jnp.where(independent, scale[1] * (cosine * b[0] - b[1]) / (1 - cosine**2), 0)
+        sine2 = 1 - cosine**2
+        best = scale[1] * (cosine * b[0] - b[1]) / sine2
+        reduction = b[0] ** 2 + (cosine * b[0] - b[1]) ** 2 / sine2  # twice over
+        raised = jnp.minimum(best + scale[1] * jnp.sqrt(sacrifice * reduction / sine2), _MAX_MOMENTUM)
+        momentum = jnp.where(sine2 > jnp.finfo(hessian.dtype).eps ** 0.5, jnp.maximum(best, raised), 0)
     if momentum is None:
         momentum = -(slope[1] + hessian[0, 1] * rate) * scale[1] ** 2
     if rate is None:
@@ -132,8 +155,13 @@ def _minimiser(hessian: Array, slope: Array, rate: Array | None, momentum: Array
 
 def _thinned(problem: Problem, step: Array) -> Batch:
     """Every k-th row of the batch, from an offset that moves with the step."""
-    batch, n = problem.batch, row_count(problem.batch)
-    k = T.part
-    if k == 1 or n % k or batch.weights is not None or not problem.separate:
+    batch, n, k = problem.batch, row_count(problem.batch), _THINNING
+    terms = max(n, math.prod(problem.outputs.shape[:-1]))
+    large = terms >= _MIN_TERMS and n >= _MIN_ROWS and problem.space.size >= _MIN_PARAMETERS
+    if not (large and problem.separate and n % k == 0):
         return batch
-    return map_rows(lambda x: x.reshape(n // k, k, *x.shape[1:])[:, step % k], batch)
+    offset = step % k
+    if batch.weights is not None:  # pass over any part that holds only padding
+        totals = jnp.moveaxis(batch.weights.reshape(n // k, k, -1), 1, 0).reshape(k, -1).sum(1)
+        offset = jnp.where(2 * k * totals[offset] >= totals.sum(), offset, totals.argmax())
+    return map_rows(lambda x: x.reshape(n // k, k, *x.shape[1:])[:, offset], batch)

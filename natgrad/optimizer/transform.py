@@ -5,21 +5,22 @@ from typing import Any
 import jax
 import optax
 
-from natgrad.checks import PyTree, require_choice, require_count, require_scalar
+from natgrad.checks import PyTree, known, require_choice, require_count, require_scalar
 from natgrad.estimation.fisher import STRUCTURES
 from natgrad.estimation.plan import MAX_FACTOR_SIZE
 from natgrad.ewc import require_penalty
 from natgrad.model import Batch, Model, as_batch, map_rows
 from natgrad.optimizer import update as compiled
 from natgrad.optimizer.problem import restricted
-from natgrad.optimizer.state import State
+from natgrad.optimizer.state import VERSION, State
 from natgrad.optimizer.update import Method, Settings
 
 _NO_BATCH = """natgrad needs the batch that the gradients came from, and the parameters. Write:
     updates, opt_state = tx.update(grads, opt_state, params, batch=batch)
 With nnx.Optimizer: optimizer.update(net, grads, batch=batch). Flax's TrainState.apply_gradients forwards no
 batch, so call state.tx.update as above, and then:
-    state = state.replace(step=state.step + 1, params=optax.apply_updates(state.params, updates), opt_state=opt_state)"""
+    params = optax.apply_updates(state.params, updates)
+    state = state.replace(step=state.step + 1, params=params, opt_state=opt_state)"""
 _HOLES = (
     "Under optax.masked or optax.partition, params has holes, but the model needs them all. Pass the whole "
     "tree twice: natural_gradient(..., like=params) and tx.update(..., all_params=params)."
@@ -129,6 +130,10 @@ def _transformation(
     ) -> tuple[PyTree, State]:
         if batch is None or params is None:
             raise ValueError(_NO_BATCH)
+        if known(state.version != VERSION):
+            raise ValueError(
+                f"This state has version {state.version}; this natgrad reads {VERSION}. Upgrade natgrad."
+            )
         part, params, batch = own_part(params, all_params, as_batch(batch))
         if batch.targets is None and not direction_only:
             raise ValueError(

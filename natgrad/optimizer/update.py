@@ -9,7 +9,7 @@ from jax import Array
 
 from natgrad.checks import PyTree, all_finite, is_float
 from natgrad.model import Batch, Model
-from natgrad.operators.space import Leaves, inner
+from natgrad.operators.space import Leaves, inner, packed
 from natgrad.optimizer import damping as rules
 from natgrad.optimizer.curvature import Preconditioner, when
 from natgrad.optimizer.exact import exact_direction
@@ -67,14 +67,21 @@ def update(method: Method, model: Model, grads: PyTree, state: State, *args: Any
 
 
 def _update(
-    method: Method, model: Model, grads: PyTree, state: State, params: PyTree, batch: Batch, penalty: Any, settings: Settings
+    method: Method,
+    model: Model,
+    grads: PyTree,
+    state: State,
+    params: PyTree,
+    batch: Batch,
+    penalty: Any,
+    settings: Settings,
 ) -> tuple[PyTree, State]:
     problem = Problem(model, params, batch, penalty, settings.weight_decay)
     settings = jax.tree.map(lambda x: jnp.asarray(x, problem.dtype), settings)
     report = state.diagnostics
     damping = report.damping if settings.damping is None else settings.damping
     gradient = problem.gradient(grads)
-    healthy = problem.valid & all_finite(gradient)
+    healthy = problem.valid & all_finite(packed(gradient))
     fingerprint = problem.fingerprint()
     changed = fingerprint != state.fingerprint
 
@@ -91,17 +98,14 @@ def _update(
             state._replace(curvature=curvature),
         )
 
-    new = state._replace(diagnostics=report._replace(damping=damping))
+    new = state._replace(fingerprint=fingerprint, diagnostics=report._replace(damping=damping))
     if method.direction_only:
-        delta = direction
+        delta, norm = direction, jnp.sqrt(inner(packed(direction), packed(direction)))
+        new = new._replace(diagnostics=new.diagnostics._replace(step_norm=norm))
     else:
         delta, new = _stepped(method, problem, new, gradient, [-x for x in direction], settings, changed)
-    norm = jnp.sqrt(inner(delta, delta))
-    healthy &= jnp.isfinite(norm) & jnp.isfinite(new.diagnostics.kl)
-    new = new._replace(
-        curvature=(), fingerprint=fingerprint, diagnostics=new.diagnostics._replace(step_norm=norm)
-    )
-    zero = jnp.zeros_like(norm)
+    healthy &= jnp.isfinite(new.diagnostics.step_norm + new.diagnostics.kl)
+    new, zero = new._replace(curvature=()), jnp.zeros_like(damping)
     old = state._replace(
         curvature=(), diagnostics=report._replace(step_norm=zero, kl=zero, skipped=report.skipped + 1)
     )
@@ -125,10 +129,10 @@ def _stepped(
     changed: Array,
 ) -> tuple[Leaves, State]:
     report, previous = state.diagnostics, list(state.previous)
-    model = QuadraticModel(problem, state.step, thin=not method.exact)
+    model = QuadraticModel(problem, state.step, method.exact)
     stiffness = when(changed, lambda _: inner(previous, problem.penalty_product(previous)), state.stiffness)
     options = {"rate": settings.rate, "momentum": settings.momentum, "max_kl": settings.max_kl}
-    step = model.step(gradient, direction, previous, stiffness, report.damping, **options)
+    step = model.step(gradient, direction, previous, stiffness, report.damping, reach=state.reach, **options)
 
     rule = rules.EXACT if method.exact else rules.APPROXIMATE
     due = state.step % rule.period == 0
@@ -138,9 +142,11 @@ def _stepped(
         due | wary, lambda _: model.reduction_ratio(step), (report.reduction_ratio, jnp.array(False))
     )
     rejected = measured & (ratio < 0) & (settings.rate is None)
-    damping = report.damping
+    damping, reach = report.damping, state.reach
     if settings.damping is None:
         damping = rule.adjusted(damping, ratio, measured & due, rejected)
+    else:  # or the same step would be rejected for ever
+        reach = jnp.where(rejected, reach / 4, jnp.minimum(2 * reach, 1))
 
     taken = jnp.where(rejected, 0, 1).astype(problem.dtype)
     scale = taken * settings.learning_rate
@@ -148,11 +154,15 @@ def _stepped(
         damping=damping,
         rate=taken * step.rate,
         momentum=taken * step.momentum,
+        step_norm=scale * step.norm,
         kl=scale**2 * step.kl,
         reduction_ratio=jnp.where(measured, ratio, report.reduction_ratio),
         rejected=report.rejected + rejected,
     )
     state = state._replace(
-        previous=tuple(taken * x for x in step.delta), stiffness=taken * step.stiffness, diagnostics=report
+        previous=tuple(taken * x for x in step.delta),
+        reach=reach,
+        stiffness=taken * step.stiffness,
+        diagnostics=report,
     )
     return [scale * x for x in step.delta], state

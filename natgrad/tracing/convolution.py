@@ -25,7 +25,9 @@ def convolve(x: Array, kernel: Array, params: dict[str, Any]) -> Array:
             return jax.vjp(lambda *args: _channels_last(*args, params), x, kernel)[1](cotangent)
 
         args = [*operands, cotangent]
-        return tuple(Interpreter(rules={"conv_general_dilated": _channels_last})(jax.make_jaxpr(pull)(*args), args))
+        return tuple(
+            Interpreter(rules={"conv_general_dilated": _channels_last})(jax.make_jaxpr(pull)(*args), args)
+        )
 
     function.defvjp(lambda *operands: (function(*operands), operands), backward)
     return function(x, kernel)

@@ -70,9 +70,9 @@ def find_site(eqn: JaxprEqn, path: Path, operand: int, view: View) -> Site | Non
         return None
     loops = tuple(map(extent, view.loops))
     split = _split_batch(view.loops)
-    if split is None:
-        return None
     result: Any = eqn.outvars[0].aval
+    if split is None or not jnp.issubdtype(result.dtype, jnp.floating):
+        return None
     shape, window = loops + reading.output_shape, reading.window
 
     def with_loops(axes: Axes) -> Axes:

@@ -37,13 +37,3 @@ def survey(function: Callable[[PyTree, PyTree], Any], shared: PyTree, rows: PyTr
             reduces |= batch_axes(eqn.outvars) > 1 or batch_axes(eqn.invars) > batch_axes(eqn.outvars)
         noisy |= eqn.primitive.name == "random_bits" and batch_axes(eqn.outvars) > 0
     return Survey(reduces, noisy)
-
-
-def linearize(function: Callable[[PyTree], Any], point: PyTree) -> tuple[Any, Callable[[PyTree], Any]]:
-    """`jax.linearize`, also through a `custom_vjp`, where it transposes the reverse rule instead."""
-    value, push = jax.linearize(function, point)
-    if not any(eqn.primitive.name == "custom_lin" for eqn in equations(jax.make_jaxpr(push)(point))):
-        return value, push
-    value, pull = jax.vjp(function, point)
-    _, transposed = jax.vjp(lambda cotangent: pull(cotangent)[0], value)
-    return value, lambda tangent: transposed(tangent)[0]

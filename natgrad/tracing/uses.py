@@ -43,7 +43,9 @@ class Trace:
 
     def run(self, sites: Sequence[Site], probes: Probes, *args: PyTree) -> tuple[Array, Seen]:
         """The function's result with `probes` added to the sites' results, and the sites' other operands."""
-        interpreter = Interpreter({site.path: site.operand for site in sites}, {"conv_general_dilated": convolve})
+        interpreter = Interpreter(
+            {site.path: site.operand for site in sites}, {"conv_general_dilated": convolve}
+        )
         results, seen = interpreter.probed(self.jaxpr, jax.tree.leaves(args), probes, ())
         return results[0], seen
 

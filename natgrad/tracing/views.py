@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from natgrad.operators.blocks import Atom, Atoms, extent
 
-_IDENTITIES = {"convert_element_type", "copy", "name",  "reshard", "reduce_precision"}
+_IDENTITIES = {"convert_element_type", "copy", "name", "reshard", "reduce_precision"}
 
 
 class View(NamedTuple):
@@ -83,7 +83,7 @@ def follow(eqn: JaxprEqn, view: View) -> View | None:
         return view._replace(
             axes=tuple(flipped[i] if i in params["dimensions"] else x for i, x in enumerate(view.axes))
         )
-    if name not in ("reshape", "squeeze") or params.get("dimensions") and name == "reshape":
+    if name not in ("reshape", "squeeze") or (params.get("dimensions") and name == "reshape"):
         return None
     if not view.window:
         axes = regroup(sum(view.axes, ()), after.shape)

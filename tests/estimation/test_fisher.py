@@ -42,7 +42,9 @@ def test_the_three_estimators(structure):
 @pytest.mark.parametrize("structure", ["diagonal", "implicit"])
 def test_a_short_last_batch_counts_for_its_rows(size, structure):
     x = np.array([1.0, 2, 3])
-    fisher = natgrad.fisher(LOGISTIC, 0.0, ([x[i : i + size]] for i in range(0, 3, size)), structure=structure)
+    fisher = natgrad.fisher(
+        LOGISTIC, 0.0, ([x[i : i + size]] for i in range(0, 3, size)), structure=structure
+    )
     assert (fisher.trace(), fisher.count) == pytest.approx((7 / 6, 3))
 
 
@@ -64,9 +66,14 @@ SHARED = {
 }
 
 
-@pytest.mark.parametrize(("sharing", "structure"), [("twice", s) for s in STRUCTURES] + [("tied", "diagonal"), ("recurrent", "ekfac")])
+@pytest.mark.parametrize(
+    ("sharing", "structure"),
+    [("twice", s) for s in STRUCTURES] + [("tied", "diagonal"), ("recurrent", "ekfac")],
+)
 def test_a_shared_weights_uses_are_summed_before_squaring(sharing, structure):
-    actual = dense(Model(SHARED[sharing], Gaussian()), np.ones((1, 1)), Batch(np.ones((1, 1))), structure=structure)
+    actual = dense(
+        Model(SHARED[sharing], Gaussian()), np.ones((1, 1)), Batch(np.ones((1, 1))), structure=structure
+    )
     assert actual.item() == pytest.approx(2 if structure == "kfac" else 4)
 
 
@@ -82,7 +89,9 @@ def test_kfac_with_token_weights_is_exact_for_a_linear_gaussian_model():
     x, weights = RNG.normal(size=(3, 4, 2)), np.array([[1, 2, 0, 0], [0.5, 1, 1, 3], [0, 0, 0, 0]])
     expected = np.kron(np.einsum("bt,bti,btj->ij", weights, x, x) / weights.sum(), np.eye(2))
     x[weights == 0] = np.nan
-    np.testing.assert_allclose(dense(LINEAR, np.ones((2, 2)), Batch(x, weights=weights), structure="kfac"), expected)
+    np.testing.assert_allclose(
+        dense(LINEAR, np.ones((2, 2)), Batch(x, weights=weights), structure="kfac"), expected
+    )
 
 
 def test_the_empirical_fisher_squares_one_gradient_an_example():
@@ -99,7 +108,9 @@ def test_a_masked_class_has_no_information():
 @pytest.mark.float32
 def test_saturation():
     assert np.isfinite(dense(Model(jnp.multiply, Categorical()), 1.0, Batch(np.array([[200.0, 0]])))).all()
-    assert dense(Model(jnp.add, Bernoulli()), 20.0, Batch(np.zeros(1))).item() == pytest.approx(2.0612e-9, rel=1e-4)
+    assert dense(Model(jnp.add, Bernoulli()), 20.0, Batch(np.zeros(1))).item() == pytest.approx(
+        2.0612e-9, rel=1e-4
+    )
 
 
 CENTRED = Model(lambda w, x: w * (x - x.mean()), Gaussian())
@@ -156,13 +167,20 @@ def test_huge_requests_are_refused_with_their_size_and_the_way_out():
     with pytest.raises(ValueError, match=r"1,000,000 parameters takes 8\.0 TB.*implicit"):
         natgrad.fisher(LINEAR, np.zeros((1000, 1000)), Batch(np.ones((2, 1000))), structure="dense")
     with pytest.raises(ValueError, match=r"1,024 × 50,257.*sampled"):
-        natgrad.fisher(Model(LINEAR.apply, Categorical()), np.zeros((1, 50_257)), Batch(np.ones((1, 1024, 1))))
+        natgrad.fisher(
+            Model(LINEAR.apply, Categorical()), np.zeros((1, 50_257)), Batch(np.ones((1, 1024, 1)))
+        )
     with pytest.raises(ValueError, match=r"TB.*max_factor_size"):
-        natgrad.fisher(LINEAR, np.zeros(10**6), Batch(np.ones((1, 10**6))), structure="kfac", max_factor_size=10**7)
+        natgrad.fisher(
+            LINEAR, np.zeros(10**6), Batch(np.ones((1, 10**6))), structure="kfac", max_factor_size=10**7
+        )
 
 
 def test_strict_names_the_matrix_that_falls_back():
-    model, params = Model(lambda p, x: x @ jnp.tanh(p["w"]) * p["s"], Gaussian()), {"w": np.ones((2, 2)), "s": np.ones(2)}
+    model, params = (
+        Model(lambda p, x: x @ jnp.tanh(p["w"]) * p["s"], Gaussian()),
+        {"w": np.ones((2, 2)), "s": np.ones(2)},
+    )
     assert "tanh" in str(natgrad.explain(model, params, Batch(np.ones((2, 2)))))
     with pytest.raises(ValueError, match=r"do:\n  params\['w'\]: used by tanh[^\n]*\nTheir"):
         natgrad.fisher(model, params, Batch(np.ones((2, 2))), structure="kfac", strict=True)
@@ -188,9 +206,13 @@ def test_a_bfloat16_scale_sums_its_positions_in_float32():
 def test_no_tf32(structure):
     """It bites on a GPU. The lowered program shows the request for full precision on any device."""
     batch = Batch(jnp.full((256, 256), 1 + 2**-12))
-    estimate = jax.jit(lambda batch: natgrad.fisher(LINEAR, jnp.zeros(256), batch, structure=structure).to_dense())
+    estimate = jax.jit(
+        lambda batch: natgrad.fisher(LINEAR, jnp.zeros(256), batch, structure=structure).to_dense()
+    )
     np.testing.assert_allclose(estimate(batch), 1.000488, atol=2e-5)
-    assert all("HIGHEST" in line for line in estimate.lower(batch).as_text().splitlines() if "dot_general" in line)
+    assert all(
+        "HIGHEST" in line for line in estimate.lower(batch).as_text().splitlines() if "dot_general" in line
+    )
 
 
 NET = nn.Sequential([nn.Dense(3, param_dtype=float), nn.tanh, nn.Dense(2, param_dtype=float)])
@@ -216,14 +238,20 @@ def test_kfac_and_ekfac_equal_their_definitions():
     hidden = np.tanh(X @ first["kernel"] + first["bias"])
     jacobian = (1 - hidden**2)[..., None] * np.asarray(last["kernel"])
     h = oracle.output_fisher(Categorical(), np.asarray(NET.apply(PARAMS, X)))
-    a = np.concatenate([np.ones((7, 2, 1)), X], -1).reshape(14, 4)  # the bias comes first in the ravelled order
+    a = np.concatenate([np.ones((7, 2, 1)), X], -1).reshape(
+        14, 4
+    )  # the bias comes first in the ravelled order
     factors = a.T @ a / 14, np.einsum("btic,btcd,btjd->ij", jacobian, h, jacobian) / 7
-    np.testing.assert_allclose(dense(MLP, PARAMS, Batch(X), structure="kfac")[:12, :12], np.kron(*factors), atol=1e-13)
+    np.testing.assert_allclose(
+        dense(MLP, PARAMS, Batch(X), structure="kfac")[:12, :12], np.kron(*factors), atol=1e-13
+    )
 
     exact = oracle.fisher(MLP, PARAMS, Batch(X))
     basis = np.kron(*(np.linalg.eigh(factor)[1] for factor in factors))
     expected = basis * np.diag(basis.T @ exact[:12, :12] @ basis) @ basis.T
-    np.testing.assert_allclose(dense(MLP, PARAMS, Batch(X), structure="ekfac")[:12, :12], expected, atol=1e-12)
+    np.testing.assert_allclose(
+        dense(MLP, PARAMS, Batch(X), structure="ekfac")[:12, :12], expected, atol=1e-12
+    )
     for structure in ("dense", "implicit"):
         np.testing.assert_allclose(dense(MLP, PARAMS, Batch(X), structure=structure), exact, atol=1e-13)
 
@@ -257,3 +285,38 @@ def test_a_second_call_does_not_trace():
 def test_a_wrong_request_names_the_way_out(data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         natgrad.fisher(MLP, PARAMS, data, **options)
+
+
+@pytest.mark.float32
+def test_batchnorm_is_caught_in_bfloat16_where_many_positions_hide_it():
+    def apply(w, x):
+        return jax.nn.standardize(x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16), (0, 1))
+
+    with pytest.raises(ValueError, match="coupled"):
+        natgrad.fisher(Model(apply, Gaussian()), np.eye(2), Batch(RNG.normal(size=(4, 256, 2))))
+
+
+def test_a_coupled_dense_fisher_is_the_same_under_jit():
+    trace = jax.jit(lambda x: natgrad.fisher(CENTRED, 1.0, Batch(x), structure="dense").trace())
+    assert trace(np.array([1.0, 3])) == pytest.approx(1)
+
+
+def test_complex_activations():
+    model, batch = Model(lambda w, x: (jnp.fft.fft(x) @ w).imag, Gaussian()), Batch(X[:, 0])
+    np.testing.assert_allclose(
+        dense(model, np.ones(3), batch), np.diag((np.fft.fft(X[:, 0]).imag ** 2).mean(0))
+    )
+
+
+def test_flags_in_the_context_are_compiled_in():
+    model = Model(lambda w, x, c: c["act"](w * x) if c["on"] else x, Gaussian())
+    assert dense(model, 0.0, Batch(np.full(2, 2.0), context={"act": jnp.tanh, "on": True})) == 4
+
+
+def test_an_implicit_fisher_outlives_a_loader_that_refills_its_buffer():
+    def loader(buffer):
+        for value in (1, 3):
+            buffer[:] = value
+            yield Batch(buffer)
+
+    assert dense(LOGISTIC, 0.0, loader(np.zeros(2)), structure="implicit") == 5 / 4

@@ -34,7 +34,9 @@ def test_logdet_and_samples(structure):
     fisher = small.fisher(structure)
     precision = fisher.to_dense() + 0.05 * np.eye(fisher.space.size)
     assert fisher.logdet(0.05) == pytest.approx(np.linalg.slogdet(precision)[1])
-    draws = jax.jit(jax.vmap(lambda key: fisher.sample(key, 0.05)))(jax.random.split(jax.random.key(0), 20_000))
+    draws = jax.jit(jax.vmap(lambda key: fisher.sample(key, 0.05)))(
+        jax.random.split(jax.random.key(0), 20_000)
+    )
     white = np.hstack([x.reshape(20_000, -1) for x in jax.tree.leaves(draws)]) @ np.linalg.cholesky(precision)
     np.testing.assert_allclose(white.T @ white / 20_000, np.eye(len(precision)), atol=0.04)
 
@@ -75,5 +77,7 @@ def test_a_vector_of_another_shape_is_never_broadcast():
 @pytest.mark.parametrize("structure", ["dense", "kfac"])
 def test_a_solve_survives_rounding_that_defeats_cholesky(structure):
     x, g = (jax.random.normal(jax.random.key(0), shape) for shape in ((4, 64), (64,)))
-    fisher = natgrad.fisher(natgrad.Model(lambda w, x: x @ w, Gaussian()), g, natgrad.Batch(100 * x), structure=structure)
+    fisher = natgrad.fisher(
+        natgrad.Model(lambda w, x: x @ w, Gaussian()), g, natgrad.Batch(100 * x), structure=structure
+    )
     assert 0 < g @ fisher.solve(g, 1e-3) < jnp.inf

@@ -1,0 +1,124 @@
+"""Single steps against the formulas, by NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import natgrad
+from natgrad.likelihoods import Gaussian
+from natgrad.operators import Diagonal
+from tests import oracle
+from tests.oracle import flatten
+from tests.training import MODEL, problem, stepper, train
+
+LINEAR = natgrad.Model(lambda w, x: x @ w, Gaussian())
+LINE = natgrad.Batch(np.array([[1.0, 0], [1, 2]]), np.array([1.0, 5]))
+
+
+@pytest.mark.parametrize("structure", ["kfac", "dense"])
+def test_one_undamped_step_solves_least_squares(structure):
+    tx = natgrad.natural_gradient(LINEAR, LINE, structure=structure, damping=0.0)
+    np.testing.assert_allclose(train(LINEAR, tx, jnp.zeros(2), LINE, 1)[0], [1, 2], rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("rows", "side"), [(32, 2048), (4, 2048), (4, 0)], ids=["parameters", "samples", "cg"]
+)
+def test_the_exact_direction_by_each_method(rows, side, monkeypatch):
+    monkeypatch.setattr("natgrad.optimizer.exact._MAX_SIDE", side)
+    params, batch = problem(rows=rows)
+    batch = batch._replace(weights=np.arange(rows, dtype=float))
+    model = natgrad.Model(lambda p, x: MODEL.apply(p, x), MODEL.likelihood)  # not yet compiled
+    tx = natgrad.scale_by_fisher(model, batch, structure="implicit", damping=0.01)
+    direction, _ = tx.update(params, tx.init(params), params, batch=batch)
+    expected = np.linalg.solve(oracle.fisher(model, params, batch) + 0.01 * np.eye(24), flatten(params))
+    np.testing.assert_allclose(flatten(direction), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("structure", ["diagonal", "kfac", "ekfac", "dense"])
+def test_the_preconditioner_holds_the_penaltys_curvature(structure):
+    """With one Gaussian output, random signs square to 1, and every estimate is exact in its structure."""
+    x = np.array([[1.0, 0], [0, 2]]) if structure == "diagonal" else LINE.inputs
+    batch, w, g = natgrad.Batch(x), np.array([1.0, -1]), np.array([0.3, 0.7])
+    past = natgrad.fisher(LINEAR, w, batch, structure="diagonal" if structure == "diagonal" else "kfac")
+    tx = natgrad.scale_by_fisher(LINEAR, batch, structure=structure, damping=0.0)
+    state, fisher = tx.init(w), x.T @ x / 2
+    for _ in range(13):  # past the first steps, which always refresh
+        _, state = tx.update(g, state, w, batch=batch, penalty=natgrad.EWC(past, anchor=0 * w, strength=1.0))
+    direction, _ = tx.update(g, state, w, batch=batch, penalty=natgrad.EWC(past, anchor=0 * w, strength=9.0))
+    np.testing.assert_allclose(direction, np.linalg.solve(10 * fisher, g + 9 * fisher @ w), rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "fixed", [{}, {"momentum": 0.5}, {"rate": 0.3}, {"rate": 0.3, "momentum": lambda step: step / 4}]
+)
+def test_rate_and_momentum_minimise_the_quadratic_model(fixed):
+    rng = np.random.default_rng(0)
+    x, y, pull = rng.normal(size=(6, 3)), rng.normal(size=6), np.array([1.0, 0, 3])
+    penalty = natgrad.EWC(Diagonal.of(pull), anchor=np.ones(3), strength=2.0)
+    tx = natgrad.natural_gradient(
+        LINEAR, (x, y), 0.5, structure="diagonal", damping=0.1, weight_decay=0.2, **fixed
+    )
+    actual, state, _ = train(LINEAR, tx, jnp.zeros(3), (x, y), 3, penalty=penalty)
+
+    w, previous, hessian = np.zeros(3), np.zeros(3), x.T @ x / 6 + np.diag(2 * pull + 0.3)
+    for step in range(3):
+        gradient = x.T @ (x @ w - y) / 6 + 2 * pull * (w - 1) + 0.2 * w
+        basis = np.stack([-gradient / np.diag(hessian), previous], 1)
+        given = [fixed.get(name, np.nan) for name in ("rate", "momentum")]
+        c = np.array([value(step) if callable(value) else value for value in given])
+        free, c = np.isnan(c), np.nan_to_num(c)
+        c[free] = (
+            -np.linalg.pinv((basis.T @ hessian @ basis)[free][:, free])
+            @ (basis.T @ (gradient + hessian @ basis @ c))[free]
+        )
+        previous = basis @ c
+        w = w + 0.5 * previous
+    np.testing.assert_allclose(actual, w, rtol=1e-9)
+    report, update = natgrad.diagnostics((optax.EmptyState(), state)), 0.5 * previous
+    expected = [*c, np.linalg.norm(update), np.mean((x @ update) ** 2) / 2]
+    np.testing.assert_allclose(
+        [report.rate, report.momentum, report.step_norm, report.kl], expected, rtol=1e-8
+    )
+
+
+def test_extra_terms_in_the_gradient_count_as_linear():
+    tx = natgrad.natural_gradient(LINEAR, LINE, damping=0.0)
+    _, state = tx.update(np.array([40.0, -9]), tx.init(np.zeros(2)), np.zeros(2), batch=LINE)
+    assert natgrad.diagnostics(state).reduction_ratio == pytest.approx(1)
+
+
+def test_the_trust_region_bounds_the_true_kl():
+    params, batch = problem()
+    moved, _, _ = train(MODEL, natgrad.natural_gradient(MODEL, batch, max_kl=1e-6), params, batch, 1)
+    assert natgrad.kl(MODEL, params, moved, batch) == pytest.approx(1e-6, rel=0.01)
+
+
+def test_padding_does_not_change_the_step():
+    params, batch = problem(rows=6)
+    weights = np.array([1.0, 1, 1, 1, 0, 0])
+    padded = natgrad.Batch(batch.inputs.at[4:].set(np.nan), np.where(weights, batch.targets, -1), weights)
+    tx = natgrad.natural_gradient(MODEL, batch)
+    plain = natgrad.Batch(batch.inputs[:4], batch.targets[:4])
+    actual, expected = (jax.jit(stepper(MODEL, tx))(params, tx.init(params), b)[0] for b in (padded, plain))
+    np.testing.assert_allclose(flatten(actual), flatten(expected), atol=1e-10)
+
+
+def test_a_rejected_step_is_shortened_where_the_damping_is_fixed():
+    model, batch = natgrad.Model(lambda w, x: jnp.exp(w) * x, Gaussian()), (np.ones(1), np.full(1, 10.0))
+    w, state, _ = train(model, natgrad.natural_gradient(model, batch, damping=1e-3), jnp.zeros(()), batch, 20)
+    assert natgrad.diagnostics(state).rejected > 0
+    assert w == pytest.approx(np.log(10))
+
+
+def test_a_large_problem_measures_its_step_on_a_quarter_of_the_batch():
+    rng = np.random.default_rng(0)
+    model, w = natgrad.Model(lambda w, x: x @ w, MODEL.likelihood), jnp.zeros((100, 100))
+    batch = natgrad.Batch(rng.normal(size=(256, 100)), rng.integers(0, 100, 256), np.arange(256) % 4 > 0)
+    moved, state, _ = train(model, natgrad.natural_gradient(model, batch), w, batch, 1)
+    # The first quarter is all padding, so the second serves. At w = 0 every class has probability 1/100.
+    assert natgrad.diagnostics(state).kl == pytest.approx(
+        np.var(batch.inputs[1::4] @ moved, axis=1).mean() / 2
+    )
