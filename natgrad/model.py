@@ -164,7 +164,7 @@ def row_count(batch: Batch) -> int:
 
 def map_rows(function: Callable[[Any], Any], batch: Batch) -> Batch:
     """Apply `function` to each array that has a batch axis."""
-    return Batch(*jax.tree.map(function, batch[:3]), context=batch.context)
+    return Batch(*jax.tree.map(function, batch[:3]))._replace(context=batch.context)
 
 
 def expand(leading: Array, like: Array) -> Array:

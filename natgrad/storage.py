@@ -68,7 +68,7 @@ def load(path: str | os.PathLike[str], *, like: PyTree) -> Any:
     Space(None, tuple(shapes), tuple(shapes.values())).require(
         space, f"{path} was saved for other parameters. Load it with those, then call grow if they grew."
     )
-    if not jax.config.jax_enable_x64 and any(x.dtype == np.float64 for x in arrays.values()):
+    if jnp.result_type(float) != np.float64 and any(x.dtype == np.float64 for x in arrays.values()):
         warnings.warn(
             f"{path} holds float64, which is rounded to float32 unless jax_enable_x64 is on.", stacklevel=2
         )
@@ -126,7 +126,7 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return [_encode(item, arrays) for item in value] if isinstance(value, tuple | list) else value
     fields = (
         value._asdict()
-        if isinstance(value, tuple)
+        if isinstance(value, Atom | Block)
         else {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
     )
     fields.pop("space", None)

@@ -1,5 +1,6 @@
 """Run as a script by test_sharding.py, since the number of devices is fixed when JAX starts."""
 
+import contextlib
 import re
 import sys
 
@@ -55,7 +56,8 @@ def main(kind):
 
     params, grads, moved = (jax.tree.map(place, args[i], specs) for i in (0, 2, 3))
     batch = jax.tree.map(lambda x: place(x, P("data")), batch)
-    actual = results(params, batch, grads, moved)
+    with jax.set_mesh(mesh) if kind == "explicit" else contextlib.nullcontext():
+        actual = results(params, batch, grads, moved)
     for x, y in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         for shard in x.addressable_shards:
             np.testing.assert_allclose(shard.data, np.asarray(y)[shard.index], atol=1e-9)
@@ -71,14 +73,14 @@ def main(kind):
             params, tx.init(params), batch
         )
 
-    program = jax.jit(both).lower(params, batch).compile().as_text()
+    params = jax.tree.map(lambda x: place(x, P()), args[0])
+    lowered = jax.jit(both).lower(params, batch)
+    program = lowered.compile().as_text()
     assert "all-reduce" in program
-    gathered = re.findall(r"= \(?f64\[([\d,]*)\].* (?:all-gather|all-to-all)(?:-start)?\(", program)
-    assert not [
-        shape for shape in gathered if re.search(r"\b(44|88)\b.*,|,.*\b88\b", shape) and "88" in shape
-    ], gathered
-    # Three factors are 8 × 8, and each device factorises one.
-    assert set(re.findall(r"f64\[(\d+),8,8\].*potrf", program)) == {"1"}
+    moved = re.findall(r"= \(?f64\[([\d,]+)\].* (?:all-gather|all-to-all|collective-permute)\(", program)
+    assert not [shape for shape in moved if any(int(n) % 11 == 0 for n in shape.split(","))], moved
+    # Four factors are padded to 8 × 8, and each device inverts one.
+    assert re.search(r"manual_computation.*tensor<1x8x8xf64>", lowered.as_text())
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +48,7 @@ def _weighted(cotangent: Array, outputs: Array, weights: Array | None) -> Array:
 
 
 def cotangents(
-    estimator: str, likelihood: Likelihood, outputs: Array, chunk: Batch, rows: Array, key: Array | None
+    estimator: str, likelihood: Likelihood, outputs: Array, chunk: Batch, rows: Array, key: Any
 ) -> tuple[Callable[[Array], Array], int]:
     """The i-th cotangent of every example in the chunk, and how many there are.
 

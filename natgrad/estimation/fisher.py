@@ -138,7 +138,7 @@ def _sums(request: Request, params: PyTree, item: Item, key: Array | None, bases
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _add(sums: Sums, more: Sums) -> Sums:
-    if jax.tree.structure(sums) != jax.tree.structure(more):
+    if (sums.blocks, sums.swaps) != (more.blocks, more.swaps):
         raise ValueError(
             "The model uses its parameters differently from batch to batch. Add up one Fisher for each kind."
         )

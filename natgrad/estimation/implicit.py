@@ -38,7 +38,7 @@ class Implicit(Iterative):
             def add(
                 sums: Leaves, item: tuple, model: Model = model, context: PyTree = batches.context
             ) -> tuple:
-                batch = Batch(*item[0], context=context)
+                batch = Batch(*item[0])._replace(context=context)
                 terms = function(Examples(model, self.params, batch), batch, item[1])
                 return [x + term.astype(x.dtype) for x, term in zip(sums, terms, strict=True)], None
 
@@ -99,4 +99,4 @@ def stacked_runs(items: list[tuple[Model, Batch, int]]) -> Iterator[tuple[Model,
     for run in runs.values():
         models, batches, rows = zip(*run, strict=True)
         stacked = jax.tree.map(lambda *x: jnp.stack(x), *(batch[:3] for batch in batches))
-        yield models[0], Batch(*stacked, context=batches[0].context), jnp.array(rows, jnp.int32)
+        yield models[0], Batch(*stacked)._replace(context=batches[0].context), jnp.array(rows, jnp.int32)

@@ -66,10 +66,12 @@ def backward(
         leaves = [leaf + shifts[i] if i in shifts else leaf for i, leaf in enumerate(examples.leaves)]
         return trace.run(sites, probes, leaves, inputs, examples.context, row)
 
-    zeros = jax.tree.map(
-        lambda x: jnp.zeros((len(rows), *x.shape), x.dtype), ({s.path: s.probe for s in sites}, loose)
-    )
-    return jax.vjp(lambda *zeros: jax.vmap(run)(*zeros, chunk.inputs, rows), *zeros, has_aux=True)
+    def run_each(probes: dict, shifts: dict[int, Array]) -> tuple[Array, dict]:
+        return jax.vmap(run)(probes, shifts, chunk.inputs, rows)
+
+    shapes = {site.path: site.probe for site in sites}, loose
+    probes, shifts = jax.tree.map(lambda x: jnp.zeros((len(rows), *x.shape), x.dtype), shapes)
+    return jax.vjp(run_each, probes, shifts, has_aux=True)
 
 
 def _loose(examples: Examples, layers: Sequence[Layer]) -> list[int]:

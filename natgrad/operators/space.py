@@ -86,17 +86,9 @@ def ravel(leaves: Sequence[Array]) -> Array:
 
 
 def inner(first: Sequence[Array], second: Sequence[Array]) -> Array:
-    return jnp.asarray(
-        sum(x @ y if x.ndim == 1 else (x * y).sum() for x, y in zip(first, second, strict=True))
-    )
-
-
-def packed(leaves: Sequence[Array]) -> Leaves:
-    """The entries in as few arrays as can be, for sums over all of them.
-
-    A sum for each leaf takes long to compile. But joining sharded leaves would gather them.
-    """
-    return list(leaves) if mesh_of(leaves) else [ravel(leaves)]
+    # A product is one kernel where a sum is several, but explicit sharding refuses it.
+    pairs = zip(first, second, strict=True)
+    return jnp.asarray(sum(x @ y if x.ndim == 1 and not mesh_of((x, y)) else (x * y).sum() for x, y in pairs))
 
 
 def sum_of_squares(x: Array) -> Array:

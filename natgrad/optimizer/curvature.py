@@ -14,7 +14,7 @@ from natgrad.operators import blocks as algebra
 from natgrad.operators.base import precise
 from natgrad.operators.blocks import Pair, assemble, sandwich
 from natgrad.operators.kronecker import apply_spectrum, diagonal_in
-from natgrad.operators.space import Leaves, packed
+from natgrad.operators.space import Leaves
 from natgrad.optimizer.inverses import damped_inverses
 from natgrad.optimizer.problem import Problem
 
@@ -72,7 +72,7 @@ class Preconditioner:
         weight = jnp.maximum(0.2, 1 / (step + 1)).astype(self.problem.dtype)
 
         def blend(old: Any, new: Any) -> Any:
-            finite = all_finite(packed(jax.tree.leaves(new)))
+            finite = all_finite(self.problem.packed(jax.tree.leaves(new)))
             return jax.tree.map(lambda x, y: jnp.where(finite, x + weight * (y - x), x), old, new)
 
         def estimated(old: Any) -> Any:

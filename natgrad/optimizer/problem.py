@@ -12,7 +12,8 @@ from natgrad import ewc
 from natgrad.checks import PyTree, is_float
 from natgrad.estimation.examples import Examples, as_one_example, separately
 from natgrad.model import Batch, Model, data_faults, masked, weight_fault
-from natgrad.operators.space import Leaves, Space, working_dtype
+from natgrad.operators.space import Leaves, Space, ravel, working_dtype
+from natgrad.sharding import mesh_of
 
 _OWN_PART = (
     "Under optax.masked or optax.partition, penalty= must cover only the parameters that natgrad trains. "
@@ -70,6 +71,13 @@ class Problem:
             g.astype(self.dtype) if i in floats else jnp.zeros(g.shape, self.dtype)
             for i, g in enumerate(gradient)
         ]
+
+    def packed(self, leaves: Leaves) -> Leaves:
+        """The entries in as few arrays as can be, for sums over all of them.
+
+        A sum for each leaf takes long to compile. But joining sharded leaves would gather them.
+        """
+        return leaves if mesh_of(self.params) else [ravel(leaves)]
 
     def penalty_product(self, v: Leaves) -> Leaves:
         if self.hessian is None:

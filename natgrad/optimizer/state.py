@@ -51,9 +51,8 @@ def initial_state(curvature: Any, previous: Any, damping: Any, dtype: Any) -> St
         return [jnp.zeros((), dtype) for _ in range(count)]  # separate buffers, so that they can be donated
 
     report = Diagnostics(jnp.array(damping, dtype), *zeros(5, dtype), *zeros(2, jnp.int32))
-    return State(
-        jnp.int32(VERSION), jnp.int32(0), curvature, previous, jnp.ones((), dtype), *zeros(2, dtype), report
-    )  # type: ignore
+    reach, (stiffness, fingerprint) = jnp.ones((), dtype), zeros(2, dtype)
+    return State(jnp.int32(VERSION), jnp.int32(0), curvature, previous, reach, stiffness, fingerprint, report)
 
 
 def diagnostics(state: Any) -> Diagnostics:

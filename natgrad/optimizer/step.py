@@ -1,7 +1,7 @@
 """The step's length and momentum, from a quadratic model of the objective with the batch's exact Fisher."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from natgrad.estimation.estimators import transposed_root
 from natgrad.likelihoods import Gaussian, Laplace
 from natgrad.model import Batch, keep, map_rows, output_loss, row_count, total_weight, weighted_mean
-from natgrad.operators.space import Leaves, inner, packed
+from natgrad.operators.space import Leaves, inner
 from natgrad.optimizer.problem import Problem
 from natgrad.tracing.derivatives import linearize
 
@@ -71,7 +71,7 @@ class QuadraticModel:
         ]
         fisher = _gram(roots) / total_weight(self.batch, dtype)
         pulled = [] if problem.hessian is None else [problem.penalty_product(direction)]
-        products = _gram([packed(v) for v in (*basis, gradient, *pulled)])
+        products = _gram([problem.packed(v) for v in (*basis, gradient, *pulled)])
         lengths, slope = products[:2, :2], products[2, :2]
         penalty = (
             jnp.array([products[3, :2], [products[3, 1], previous_stiffness]])
@@ -130,9 +130,7 @@ def _gram(vectors: list[Leaves]) -> Array:
     return jnp.array([firsts, [firsts[1], *seconds]]).T
 
 
-def _coefficients(
-    hessian: Array, slope: Array, rate: Array | None, momentum: Array | None, sacrifice: Array | float
-) -> Array:
+def _coefficients(hessian: Array, slope: Array, rate: Any, momentum: Any, sacrifice: Array | float) -> Array:
     """The c that minimises slopeᵀc + ½·cᵀ·hessian·c, with each entry that is given held fixed.
 
     One batch cannot see what momentum gains on the others, so the minimiser has next to none. Where both

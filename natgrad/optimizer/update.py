@@ -9,7 +9,7 @@ from jax import Array
 
 from natgrad.checks import PyTree, all_finite, is_float
 from natgrad.model import Batch, Model
-from natgrad.operators.space import Leaves, inner, packed
+from natgrad.operators.space import Leaves, inner
 from natgrad.optimizer import damping as rules
 from natgrad.optimizer.curvature import Preconditioner, when
 from natgrad.optimizer.exact import exact_direction
@@ -81,7 +81,7 @@ def _update(
     report = state.diagnostics
     damping = report.damping if settings.damping is None else settings.damping
     gradient = problem.gradient(grads)
-    healthy = problem.valid & all_finite(packed(gradient))
+    healthy = problem.valid & all_finite(problem.packed(gradient))
     fingerprint = problem.fingerprint()
     changed = fingerprint != state.fingerprint
 
@@ -100,7 +100,7 @@ def _update(
 
     new = state._replace(fingerprint=fingerprint, diagnostics=report._replace(damping=damping))
     if method.direction_only:
-        delta, norm = direction, jnp.sqrt(inner(packed(direction), packed(direction)))
+        delta, norm = direction, jnp.sqrt(inner(problem.packed(direction), problem.packed(direction)))
         new = new._replace(diagnostics=new.diagnostics._replace(step_norm=norm))
     else:
         delta, new = _stepped(method, problem, new, gradient, [-x for x in direction], settings, changed)

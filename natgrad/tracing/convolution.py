@@ -22,7 +22,7 @@ def convolve(x: Array, kernel: Array, params: dict[str, Any]) -> Array:
 
     def backward(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, ...]:
         def pull(x: Array, kernel: Array, cotangent: Array) -> Any:
-            return jax.vjp(lambda *args: _channels_last(*args, params), x, kernel)[1](cotangent)
+            return jax.vjp(lambda x, kernel: _channels_last(x, kernel, params), x, kernel)[1](cotangent)
 
         args = [*operands, cotangent]
         return tuple(
