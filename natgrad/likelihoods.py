@@ -84,9 +84,17 @@ class Categorical(Likelihood):
         return jnp.where(chosen, jax.nn.log_softmax(outputs), 0).sum(-1)
 
     def root(self, outputs: Array, v: Array) -> Array:
-        """S = diag(√p) − p·√pᵀ, so that S·Sᵀ = diag(p) − p·pᵀ."""
-        root_p = jnp.exp(jax.nn.log_softmax(outputs) / 2)
-        return root_p * (v - root_p * (root_p * v).sum(-1, keepdims=True))
+        """S = diag(√p)·Q, for an orthonormal basis Q of the complement of √p. So S·Sᵀ = diag(p) − p·pᵀ.
+
+        S's last column is zero, which saves a backward pass. Q comes from the Householder reflection that
+        takes √p to the axis of the likeliest class, where nothing cancels.
+        """
+        q = jnp.exp(jax.nn.log_softmax(outputs) / 2)
+        classes = jax.lax.broadcasted_iota(jnp.int32, q.shape, q.ndim - 1)
+        top = classes == q.argmax(-1, keepdims=True)
+        spare = jnp.where(top, v, 0).sum(-1, keepdims=True)
+        v = jnp.where(top, 0, jnp.where(classes == q.shape[-1] - 1, spare, v))
+        return q * (v - (q + top) * (q * v).sum(-1, keepdims=True) / (1 + q.max(-1, keepdims=True)))
 
     def sample(self, key: Array, outputs: Array) -> Array:
         return jax.random.categorical(key, outputs)

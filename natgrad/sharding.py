@@ -51,9 +51,9 @@ def placed_like(values: Sequence[Array | None], params: PyTree) -> tuple[Any, ..
     return tuple(map(place, values, jax.tree.leaves(params)))
 
 
-def divided(function: Callable[..., Array], *stacks: Array) -> Array:
+def divided(function: Callable[..., Array], mesh: Any, *stacks: Array) -> Array:
     """`function(*stacks)`, which maps over the first axis, with each device taking its share of that axis."""
-    mesh, count = mesh_of(stacks), len(stacks[0])
+    count = len(stacks[0])
     if mesh is None or mesh.size == 1 or count == 1 or mesh.manual_axes:
         return function(*stacks)
     padded = [jnp.pad(x, [(0, -count % mesh.size)] + [(0, 0)] * (x.ndim - 1), "edge") for x in stacks]

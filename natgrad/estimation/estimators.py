@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.likelihoods import Likelihood
+from natgrad.likelihoods import Categorical, Likelihood
 from natgrad.model import Batch, expand, keep
 
 ESTIMATORS = ("exact", "sampled", "empirical")
@@ -58,12 +58,15 @@ def cotangents(
     shape, size = outputs.shape[1:], math.prod(outputs.shape[1:])
     if estimator == "exact":
         require_few_outputs(shape)
+        idle = int(type(likelihood).root is Categorical.root and shape[-1] > 1)  # its last column is zero
+        columns = (*shape[:-1], shape[-1] - idle) if shape else ()
 
         def column(i: Array) -> Array:
-            unit = jax.nn.one_hot(i, size, dtype=outputs.dtype).reshape(shape)
+            place = i + i // columns[-1] if idle else i
+            unit = jax.nn.one_hot(place, size, dtype=outputs.dtype).reshape(shape)
             return weighted_root(likelihood, outputs, chunk.weights, jnp.broadcast_to(unit, outputs.shape))
 
-        return column, size
+        return column, math.prod(columns)
     safe, targets = keep(outputs, chunk.weights), chunk.targets
     if estimator != "empirical":
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)

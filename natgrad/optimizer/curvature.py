@@ -151,7 +151,7 @@ class Preconditioner:
                 for d, x in zip(diagonal, hessian._diagonal(), strict=True)
             )
         if self.structure != "ekfac":
-            return (), damped_inverses(merged, damping), diagonal
+            return (), damped_inverses(merged, damping, self.problem.mesh), diagonal
         spectra, extras = [], []
         for pair, pull, old in zip(merged, pulls, state.spectra, strict=True):
             bases = [algebra.eigen(factor)[1] for factor in pair]

@@ -1,6 +1,7 @@
 """Damped inverses of Kronecker factors, by a Cholesky factorisation that rounding cannot defeat."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,12 @@ from natgrad import sharding
 from natgrad.operators.blocks import Pair, each_matrix, times, trace_of
 
 
-def damped_inverses(pairs: Sequence[Pair], damping: Array) -> tuple[Pair, ...]:
+def damped_inverses(pairs: Sequence[Pair], damping: Array, mesh: Any) -> tuple[Pair, ...]:
     """(A + π·√d·I)⁻¹ and (G + √d/π·I)⁻¹, where π² is the ratio of the factors' mean eigenvalues.
 
     The factors are scaled to a mean eigenvalue of 1 first, so that the block is s·A ⊗ G, and both get the
-    damping √(d/s). Factors of about one size are padded, stacked and inverted together.
+    damping √(d/s). Factors of about one size are padded, stacked and inverted together, each
+    device of the mesh taking its share.
     """
     factors = [pair[side] for side in (0, 1) for pair in pairs]
     if not factors:
@@ -41,7 +43,7 @@ def damped_inverses(pairs: Sequence[Pair], damping: Array) -> tuple[Pair, ...]:
     for bucket, stack, row in zip(buckets, stacks, rows, strict=True):
         stack = times(units[row], stack)
         stack = (
-            sharding.divided(_shifted_inverses, stack, shifts[row])
+            sharding.divided(_shifted_inverses, mesh, stack, shifts[row])
             if stack.ndim == 3
             else 1 / (stack + shifts[row][:, None])
         )

@@ -36,6 +36,7 @@ class Problem:
     ) -> None:
         self.model, self.params, self.penalty = model, params, penalty
         self.space, self.dtype = Space.of(params), working_dtype(params)
+        self.mesh = mesh_of((params, batch))
         self.weight_decay = jnp.asarray(weight_decay, self.dtype)
         self.outputs = jax.eval_shape(model.outputs, params, batch)
         examples = separately(model, params, batch)

@@ -44,7 +44,9 @@ class QuadraticModel:
         self.batch = _thinned(problem, step) if self.capped and not exact else problem.batch
         self.function, self.floats = problem.function(self.batch)
         self.outputs, self.push = linearize(self.function, self.floats)
-        self.sacrifice = 0.0 if exact else jnp.clip((step - 30) / 60, 0, 1).astype(problem.dtype) / 2
+        # With a penalty, more momentum measured worse: it forgets more.
+        greedy = exact or problem.hessian is not None
+        self.sacrifice = 0.0 if greedy else jnp.clip((step - 30) / 60, 0, 1).astype(problem.dtype) / 2
 
     def step(
         self,
