@@ -15,7 +15,7 @@ EXPERIMENTS = {
         Settings(tasks=10, **SMALL),
         [
             Method("sgd", rate=(0.01, 0.03, 0.1, 0.3)),
-            Method("adam", **DECAY | {"rate": (2e-4, 6e-4, 2e-3, 6e-3)}),
+            Method("adam", **DECAY | {"rate": (2e-5, 6e-5, 2e-4, 6e-4, 2e-3, 6e-3)}),
             Method("ng", steps=1000),
             Method("adam", "l2", strength=(1e-4, 1e-3, 1e-2, 1e-1), **DECAY),
             Method("adam", "ewc", strength=(1, 3, 10, 30, 100), **DECAY),
@@ -27,7 +27,7 @@ EXPERIMENTS = {
     "permuted_mnist_50": Experiment(
         Settings(tasks=50, curve_points=1, refit=True, **SMALL),
         [
-            Method("adam", **DECAY | {"rate": (2e-4, 6e-4, 2e-3)}),
+            Method("adam", **DECAY | {"rate": (2e-5, 6e-5, 2e-4, 6e-4, 2e-3)}),
             Method("adam", "ewc", strength=(1, 3, 10, 30), **DECAY),
             Method("adam", "kfac-ewc", strength=(0.3, 1, 3, 10), **DECAY),
             Method("ng", "kfac-ewc", strength=(0.3, 1, 3, 10), steps=1000),
