@@ -167,6 +167,11 @@ def map_rows(function: Callable[[Any], Any], batch: Batch) -> Batch:
     return Batch(*jax.tree.map(function, batch[:3]))._replace(context=batch.context)
 
 
+def shapes_of(batch: Batch) -> Batch:
+    """The batch with only the shape and dtype of each array that has a batch axis."""
+    return map_rows(lambda x: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype), batch)
+
+
 def expand(leading: Array, like: Array) -> Array:
     """`leading`, with axes of length 1 appended until it has the rank of `like`."""
     return leading.reshape(leading.shape + (1,) * (like.ndim - leading.ndim))

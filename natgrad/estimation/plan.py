@@ -10,7 +10,7 @@ import jax
 from natgrad.checks import PyTree, is_float, require_count
 from natgrad.estimation.examples import Examples, as_one_example, separately
 from natgrad.memory import readable
-from natgrad.model import Batch, Model, as_batch, map_rows
+from natgrad.model import Batch, Model, as_batch, shapes_of
 from natgrad.operators.blocks import Block
 from natgrad.operators.space import working_dtype
 from natgrad.tracing.sites import Site
@@ -86,7 +86,7 @@ def explain(
 
     The options are those of `natgrad.fisher`.
     """
-    batch = map_rows(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), as_batch(batch))
+    batch = shapes_of(as_batch(batch))
     entries: list[Entry] = []
 
     def plan(params: PyTree, batch: Batch) -> None:

@@ -9,7 +9,7 @@ from natgrad.checks import PyTree, known, require_choice, require_count, require
 from natgrad.estimation.fisher import STRUCTURES
 from natgrad.estimation.plan import MAX_FACTOR_SIZE
 from natgrad.ewc import require_penalty
-from natgrad.model import Batch, Model, as_batch, map_rows
+from natgrad.model import Batch, Model, as_batch, shapes_of
 from natgrad.optimizer import update as compiled
 from natgrad.optimizer.problem import restricted
 from natgrad.optimizer.state import VERSION, State
@@ -104,7 +104,7 @@ def _transformation(
     for name, value in settings._asdict().items():
         if value is not None and not callable(value):
             require_scalar(name, value)
-    example = map_rows(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), as_batch(example))
+    example = shapes_of(as_batch(example))
 
     def own_part(params: PyTree, whole: PyTree, batch: Batch) -> tuple[Model, PyTree, Batch]:
         nodes = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
