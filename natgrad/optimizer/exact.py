@@ -1,6 +1,7 @@
 """The exact natural gradient of a batch, by whichever of three methods is cheapest."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,21 +9,23 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
-from natgrad.estimation.estimators import cotangents, output_product
+from natgrad.estimation.estimators import cotangents
 from natgrad.estimation.sums import backward, batch_sums, gradient_rows
 from natgrad.model import row_count, total_weight
 from natgrad.operators.base import precise
 from natgrad.operators.space import Leaves, ravel
 from natgrad.optimizer.inverses import shifted_cholesky
-from natgrad.optimizer.problem import Problem
-from natgrad.tracing.derivatives import linearize
+from natgrad.optimizer.problem import Problem, Tangent
 
 _MAX_SIDE, _MAX_ENTRIES, _CG_STEPS = 2048, 2**27, 200
 
 
+_Solve = Callable[[Array], Array]
+
+
 @precise
-def exact_direction(problem: Problem, gradient: Leaves, damping: Array) -> Leaves:
-    """(F + penalty's curvature + damping·I)⁻¹·gradient."""
+def exact_inverse(problem: Problem, damping: Array) -> Callable[[Leaves], Leaves]:
+    """The map v ↦ (F + penalty's curvature + damping·I)⁻¹·v. Its calls share one factorisation."""
     n, m = problem.space.size, math.prod(problem.outputs.shape)
     passes = math.prod(problem.examples.trace.output.shape)
     method = _conjugate_gradients
@@ -30,49 +33,41 @@ def exact_direction(problem: Problem, gradient: Leaves, damping: Array) -> Leave
         method = _sample_space
     elif n <= _MAX_SIDE and passes <= 2 * _CG_STEPS:
         method = _parameter_space
-    return problem.space.unravel(method(problem, ravel(gradient), damping))
+    solve = method(problem, damping)
+    return precise(lambda v: problem.space.unravel(solve(ravel(v))))
 
 
-def _parameter_space(problem: Problem, gradient: Array, damping: Array) -> Array:
+def _parameter_space(problem: Problem, damping: Array) -> _Solve:
     sums = batch_sums(problem.examples, [], problem.rows, structure="dense", estimator="exact", key=None)
     matrix = sums.rest / sums.count
     if problem.hessian is not None:
         matrix += problem.hessian._to_dense().astype(matrix.dtype)
     matrix += damping * jnp.eye(len(matrix), dtype=matrix.dtype)
-    scale = jnp.sqrt(
-        jnp.where(jnp.diag(matrix) > 0, jnp.diag(matrix), 1)
-    )  # a unit diagonal: units cease to matter
+    scale = jnp.sqrt(jnp.where(jnp.diag(matrix) > 0, jnp.diag(matrix), 1))  # so that units cease to matter
     lower, _ = shifted_cholesky(matrix / jnp.outer(scale, scale), jnp.array(jnp.finfo(matrix.dtype).eps))
-    return cho_solve((lower, True), gradient / scale) / scale
+    return lambda v: cho_solve((lower, True), v / scale) / scale
 
 
-def _sample_space(problem: Problem, gradient: Array, damping: Array) -> Array:
-    """With F = RᵀR, Woodbury's identity gives (g − Rᵀ(RRᵀ + d·I)⁻¹Rg) / d."""
+def _sample_space(problem: Problem, damping: Array) -> _Solve:
+    """With F = RᵀR, Woodbury's identity gives (v − Rᵀ(RRᵀ + d·I)⁻¹Rv) / d."""
     examples, batch = problem.examples, problem.rows
     rows = jnp.arange(row_count(batch), dtype=jnp.int32)
     outputs, pull, _ = backward(examples, [], batch, rows)
     cotangent, passes = cotangents("exact", problem.model.likelihood, outputs, batch, rows, None)
     root = jax.vmap(lambda i: gradient_rows(examples, pull(cotangent(i))[1], len(rows)))(jnp.arange(passes))
-    root = root.reshape(-1, len(gradient)) / jnp.sqrt(total_weight(batch, root.dtype))
+    root = root.reshape(-1, problem.space.size) / jnp.sqrt(total_weight(batch, root.dtype))
     gram = root @ root.T
     # The subtraction below cancels, and leaves a relative error of eps·|F| / d.
     floor = 100 * jnp.finfo(gram.dtype).eps * jnp.trace(gram) + jnp.finfo(gram.dtype).tiny ** 0.25
     lower, shift = shifted_cholesky(gram, jnp.maximum(damping, floor))
-    return (gradient - cho_solve((lower, True), root @ gradient) @ root) / shift
+    return lambda v: (v - cho_solve((lower, True), root @ v) @ root) / shift
 
 
-def _conjugate_gradients(problem: Problem, gradient: Array, damping: Array) -> Array:
-    batch, space = problem.batch, problem.space
-    function, floats = problem.function(batch)
-    outputs, push = linearize(function, floats)
-    _, pull = jax.vjp(function, floats)
-    count = total_weight(batch, problem.dtype)
+def _conjugate_gradients(problem: Problem, damping: Array) -> _Solve:
+    tangent = Tangent(problem, problem.batch)
 
     def product(x: Array) -> Array:
-        v = space.unravel(x)
-        change = push({i: v[i].astype(leaf.dtype) for i, leaf in floats.items()})
-        (fisher,) = pull(output_product(problem.model.likelihood, outputs, batch.weights, change))
-        total = [fisher.get(i, 0) / count + extra for i, extra in enumerate(problem.penalty_product(v))]
-        return ravel(total).astype(x.dtype) + damping * x
+        v = problem.space.unravel(x)
+        return ravel(tangent.pull(tangent.push(v))) + ravel(problem.penalty_product(v)) + damping * x
 
-    return cg(product, gradient, tol=float(jnp.finfo(gradient.dtype).eps) ** 0.6, maxiter=_CG_STEPS)[0]
+    return lambda v: cg(product, v, tol=float(jnp.finfo(v.dtype).eps) ** 0.6, maxiter=_CG_STEPS)[0]

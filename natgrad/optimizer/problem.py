@@ -1,6 +1,7 @@
 """What one update works on: the model at the current parameters, the batch, and the penalty."""
 
-from collections.abc import Callable
+import math
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,13 @@ from jax import Array
 
 from natgrad import ewc
 from natgrad.checks import PyTree, is_float
+from natgrad.estimation.estimators import output_product
 from natgrad.estimation.examples import Examples, as_one_example, separately
-from natgrad.model import Batch, Model, data_faults, masked, weight_fault
+from natgrad.model import Batch, Model, data_faults, keep, masked, total_weight, weight_fault
 from natgrad.operators.space import Leaves, Space, ravel, working_dtype
 from natgrad.sharding import mesh_of
+from natgrad.tracing.derivatives import linearize
+
 
 _OWN_PART = (
     "Under optax.masked or optax.partition, penalty= must cover only the parameters that natgrad trains. "
@@ -53,10 +57,6 @@ class Problem:
             self.hessian = ewc.curvature(penalty)
             self.hessian.space.require(self.space, _OWN_PART if isinstance(model.apply, _Part) else ewc.GROW)
 
-    def function(self, batch: Batch) -> tuple[Callable[[dict], Array], dict[int, Array]]:
-        """The outputs on `batch` as a function of the floating-point leaves, and those leaves."""
-        return self.examples.of_floats(lambda leaves: self.model.outputs(self.space.unflatten(leaves), batch))
-
     def gradient(self, grads: PyTree) -> Leaves:
         """The gradient of the whole objective, given that of the loss."""
         pairs = zip(
@@ -74,11 +74,14 @@ class Problem:
         ]
 
     def packed(self, leaves: Leaves) -> Leaves:
-        """The entries in as few arrays as can be, for sums over all of them.
+        """The entries in few arrays, for sums over all of them.
 
-        A sum for each leaf takes long to compile. But joining sharded leaves would gather them.
+        A sum for each leaf takes long to compile. But joining sharded leaves would gather them, and a CPU
+        takes ten times longer to join large ones than to sum them.
         """
-        return leaves if mesh_of(self.params) else [ravel(leaves)]
+        limit = 0 if mesh_of(self.params) else 4096 if jax.default_backend() == "cpu" else math.inf
+        small = [x for x in leaves if x.size < limit]
+        return [x for x in leaves if x.size >= limit] + ([ravel(small)] if small else [])
 
     def penalty_product(self, v: Leaves) -> Leaves:
         if self.hessian is None:
@@ -101,6 +104,34 @@ class Problem:
             if is_float(x)
         )
         return jnp.asarray(sum(parts), self.dtype)
+
+
+class Tangent:
+    """The model's outputs on `batch`, and their Jacobian J in the parameters."""
+
+    def __init__(self, problem: Problem, batch: Batch) -> None:
+        self.problem, self.batch, self.count = problem, batch, total_weight(batch, problem.dtype)
+        self._function, self._floats = problem.examples.of_floats(
+            lambda leaves: problem.model.outputs(problem.space.unflatten(leaves), batch)
+        )
+        self.outputs, self._push = linearize(self._function, self._floats)
+
+    def after(self, step: Leaves) -> Array:
+        """The outputs at θ + step."""
+        return self._function({i: (x + step[i]).astype(x.dtype) for i, x in self._floats.items()})
+
+    def push(self, v: Leaves) -> Array:
+        """J·v."""
+        change = self._push({i: v[i].astype(x.dtype) for i, x in self._floats.items()})
+        return keep(change, self.batch.weights)
+
+    def pull(self, change: Array) -> Leaves:
+        """Jᵀ·H·change / Σ w, for the outputs' Fisher H. So F·v is `pull(push(v))`."""
+        problem = self.problem
+        cotangent = output_product(problem.model.likelihood, self.outputs, self.batch.weights, change)
+        (sums,) = jax.vjp(self._function, self._floats)[1](cotangent)
+        shapes = enumerate(problem.space.shapes)
+        return [sums[i] / self.count if i in sums else jnp.zeros(s, problem.dtype) for i, s in shapes]
 
 
 @dataclass(frozen=True)

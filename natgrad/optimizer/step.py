@@ -1,6 +1,7 @@
 """The step's length and momentum, from a quadratic model of the objective with the batch's exact Fisher."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,9 @@ from jax import Array
 
 from natgrad.estimation.estimators import transposed_root
 from natgrad.likelihoods import Gaussian, Laplace
-from natgrad.model import Batch, keep, map_rows, output_loss, row_count, total_weight, weighted_mean
+from natgrad.model import Batch, map_rows, output_loss, row_count, weighted_mean
 from natgrad.operators.space import Leaves, inner
-from natgrad.optimizer.problem import Problem
-from natgrad.tracing.derivatives import linearize
+from natgrad.optimizer.problem import Problem, Tangent
 
 _OUTPUT_CAP = 0.5  # on the root-mean-square change of the outputs
 _MAX_MOMENTUM = 0.9
@@ -41,9 +41,8 @@ class QuadraticModel:
         # The outputs of a location family have units, so no change of them is large in itself.
         self.capped = not isinstance(problem.model.likelihood, Gaussian | Laplace)
         self.problem = problem
-        self.batch = _thinned(problem, step) if self.capped and not exact else problem.batch
-        self.function, self.floats = problem.function(self.batch)
-        self.outputs, self.push = linearize(self.function, self.floats)
+        self.tangent = Tangent(problem, _thinned(problem, step) if self.capped and not exact else problem.batch)
+        self.batch, self.outputs = self.tangent.batch, self.tangent.outputs
         # With a penalty, more momentum measured worse: it forgets more.
         greedy = exact or problem.hessian is not None
         self.sacrifice = 0.0 if greedy else jnp.clip((step - 30) / 60, 0, 1).astype(problem.dtype) / 2
@@ -64,14 +63,12 @@ class QuadraticModel:
         """Minimise m over whichever of rate and momentum is None, then shorten the step to its limits."""
         problem, weights, dtype = self.problem, self.batch.weights, self.problem.dtype
         basis = (direction, previous)
-        changes = [
-            keep(self.push({i: v[i].astype(x.dtype) for i, x in self.floats.items()}), weights) for v in basis
-        ]
+        changes = [self.tangent.push(v) for v in basis]
         roots = [
             [transposed_root(problem.model.likelihood, self.outputs, weights, x).astype(dtype)]
             for x in changes
         ]
-        fisher = _gram(roots) / total_weight(self.batch, dtype)
+        fisher = _gram(roots) / self.tangent.count
         pulled = [] if problem.hessian is None else [problem.penalty_product(direction)]
         products = _gram([problem.packed(v) for v in (*basis, gradient, *pulled)])
         lengths, slope = products[:2, :2], products[2, :2]
@@ -106,6 +103,20 @@ class QuadraticModel:
             predicted=c @ slope + c @ hessian @ c / 2,
         )
 
+    def straightened(self, step: Step, gradient: Leaves, inverse: Callable[[Leaves], Leaves]) -> Step:
+        """`step`, bent so that the outputs move as m assumed: geodesic acceleration (Transtrum and Sethna).
+
+        The outputs miss their tangent by e, and the correction −F⁻¹·JᵀH·e takes that back. One that is
+        longer than the step itself is no correction, and is dropped.
+        """
+        problem, tangent = self.problem, self.tangent
+        bend = inverse(tangent.pull(tangent.after(step.delta) - self.outputs - step.change))
+        small = inner(problem.packed(bend), problem.packed(bend)) < step.norm**2
+        delta = [x - jnp.where(small, y, 0) for x, y in zip(step.delta, bend, strict=True)]
+        zero, one = jnp.zeros_like(step.rate), jnp.ones_like(step.rate)
+        bent = self.step(gradient, delta, delta, zero, zero, rate=one, momentum=zero, max_kl=None, reach=one)
+        return bent._replace(rate=step.rate, momentum=step.momentum, predicted=step.predicted)
+
     def reduction_ratio(self, step: Step) -> tuple[Array, Array]:
         """The objective's actual change over the predicted one, and whether rounding lets it mean anything.
 
@@ -117,7 +128,7 @@ class QuadraticModel:
             return output_loss(self.problem.model.likelihood, outputs, self.batch)
 
         before, slope = jax.value_and_grad(loss)(self.outputs)
-        after = loss(self.function({i: (x + step.delta[i]).astype(x.dtype) for i, x in self.floats.items()}))
+        after = loss(self.tangent.after(step.delta))
         actual = (after - before - (slope * step.change).sum()).astype(self.problem.dtype) + step.known
         rounding = max(16 * float(jnp.finfo(before.dtype).eps), self.problem.examples.eps / 16) * jnp.abs(
             before

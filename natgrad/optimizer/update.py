@@ -1,6 +1,7 @@
 """One update, compiled: direction, then step, then damping."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from natgrad.model import Batch, Model
 from natgrad.operators.space import Leaves, inner
 from natgrad.optimizer import damping as rules
 from natgrad.optimizer.curvature import Preconditioner, when
-from natgrad.optimizer.exact import exact_direction
+from natgrad.optimizer.exact import exact_inverse
 from natgrad.optimizer.problem import Problem
 from natgrad.optimizer.state import State, initial_state
 from natgrad.optimizer.step import QuadraticModel
@@ -85,25 +86,22 @@ def _update(
     fingerprint = problem.fingerprint()
     changed = fingerprint != state.fingerprint
 
+    total = damping + problem.weight_decay
     if method.exact:
-        direction = exact_direction(problem, gradient, damping + problem.weight_decay)
+        inverse = exact_inverse(problem, total)
     else:
         preconditioner = Preconditioner(problem, method.structure, method.max_factor_size)
-        total = damping + problem.weight_decay
-        curvature = preconditioner.refresh(
-            state.curvature, state.step - report.skipped, total, healthy, changed
-        )
-        direction, state = (
-            preconditioner.apply(curvature, gradient, total),
-            state._replace(curvature=curvature),
-        )
+        curvature = preconditioner.refresh(state.curvature, state.step - report.skipped, total, healthy, changed)
+        state = state._replace(curvature=curvature)
+        inverse = functools.partial(preconditioner.apply, curvature, damping=total)
 
     new = state._replace(fingerprint=fingerprint, diagnostics=report._replace(damping=damping))
     if method.direction_only:
-        delta, norm = direction, jnp.sqrt(inner(problem.packed(direction), problem.packed(direction)))
+        delta = inverse(gradient)
+        norm = jnp.sqrt(inner(problem.packed(delta), problem.packed(delta)))
         new = new._replace(diagnostics=new.diagnostics._replace(step_norm=norm))
     else:
-        delta, new = _stepped(method, problem, new, gradient, [-x for x in direction], settings, changed)
+        delta, new = _stepped(method, problem, new, gradient, inverse, settings, changed)
     healthy &= jnp.isfinite(new.diagnostics.step_norm + new.diagnostics.kl)
     new, zero = new._replace(curvature=()), jnp.zeros_like(damping)
     old = state._replace(
@@ -124,7 +122,8 @@ def _stepped(
     problem: Problem,
     state: State,
     gradient: Leaves,
-    direction: Leaves,
+    inverse: Callable[[Leaves], Leaves],
+
     settings: Settings,
     changed: Array,
 ) -> tuple[Leaves, State]:
@@ -132,7 +131,11 @@ def _stepped(
     model = QuadraticModel(problem, state.step, method.exact)
     stiffness = when(changed, lambda _: inner(previous, problem.penalty_product(previous)), state.stiffness)
     options = {"rate": settings.rate, "momentum": settings.momentum, "max_kl": settings.max_kl}
+    direction = [-x for x in inverse(gradient)]
     step = model.step(gradient, direction, previous, stiffness, report.damping, reach=state.reach, **options)
+    if method.exact and all(value is None for value in (settings.damping, *options.values())):
+        step = model.straightened(step, gradient, inverse)
+
 
     rule = rules.EXACT if method.exact else rules.APPROXIMATE
     due = state.step % rule.period == 0
