@@ -1,4 +1,4 @@
-"""The optimizer benchmark: `python -m experiments.optimizers {tune,final,report,one} --help`."""
+"""The optimizer benchmark: `python -m experiments.optimizers {run,report,one} --help`."""
 
 import json
 import os
@@ -7,44 +7,39 @@ from typing import Annotated, get_args
 
 import tyro
 
-from experiments.common import read_record
-from experiments.optimizers import plots, stages, tables, training
-from experiments.optimizers.stages import Budgets, OptimizerName, ProblemName, Setup
+from experiments.optimizers import plots, stages, tables
+from experiments.optimizers.stages import OptimizerName, ProblemName, Setup
+from experiments.optimizers.training import Trainer
 
 Common = Annotated[Setup, tyro.conf.arg(name="")]
-SETUP, BUDGETS = Setup(), Budgets()
+SETUP = Setup()
 
 
-def tune(setup: Common = SETUP, problems: tuple[ProblemName, ...] = get_args(ProblemName)) -> None:
-    """Find the rates of SGD, Adam and Muon. Resumes from its record."""
-    stages.tune(setup, problems)
-
-
-def final(
+def run(
     setup: Common = SETUP,
-    budgets: Annotated[Budgets, tyro.conf.arg(name="")] = BUDGETS,
     problems: tuple[ProblemName, ...] = get_args(ProblemName),
     optimizers: tuple[OptimizerName, ...] = get_args(OptimizerName),
     seeds: int = 3,
-    redo: tuple[OptimizerName, ...] = (),
+    jobs: int = 5,
+    redo: bool = False,
 ) -> None:
-    """Do the timed runs that the record lacks, then report.
+    """Do the tuning and the timed runs that the records lack, then report.
 
     Args:
-        redo: First discard these optimizers' runs on the chosen problems. Leave it out when resuming.
+        jobs: Processes at a time. They take turns, so a drift in the machine's speed meets them alike.
+        redo: First discard the timed runs of these optimizers on these problems. Leave it out when resuming.
     """
-    crashes = stages.final(setup, budgets, problems, optimizers, seeds, redo)
-    report(setup)
+    crashes = stages.benchmark(setup, problems, optimizers, seeds, jobs, redo)
     if crashes:
-        sys.exit(f"{crashes} runs crashed and are not in the record. The same command tries them again.")
+        sys.exit("\n".join([*crashes, "These crashed. The same command tries them again."]))
+    report(setup)
 
 
 def report(setup: Common = SETUP) -> None:
     """Print the tables and draw the figure, from the record."""
-    record = read_record(setup.name, directory=setup.out)
-    if record is None:
-        raise ValueError(f"{setup.out} has no {setup.name}.json: run `final` first.")
-    groups = tables.grouped(record["runs"])
+    groups = tables.grouped(setup.read("runs"))
+    if not groups:
+        raise ValueError(f"{setup.out} has no runs in {setup.name}.json: use `run` first.")
     print(tables.measurements(groups), tables.targets(groups, setup.size), sep="\n\n")
     plots.plot(groups, setup.out / f"{setup.name}.png")
 
@@ -66,14 +61,16 @@ def one(
         options: A JSON object of further arguments for natgrad.natural_gradient.
     """
     rate = stages.tuned_rate(setup, problem, optimizer) if rate is None else rate
-    settings = {"size": setup.size, "data": setup.data, "rate": rate, "options": json.loads(options)}
-    result = training.run(problem, optimizer, steps, seed, **settings, verbose=True)
-    print(json.dumps({name: value for name, value in result.items() if name != "curve"}, indent=1))
+    result = Trainer(problem, optimizer, setup.size, setup.data, **json.loads(options)).run(steps, seed, rate)
+    curve = result.pop("curve", {})
+    for point in zip(*curve.values(), strict=True):
+        print(*(f"{name}={value:.5g}" for name, value in zip(curve, point, strict=True) if value is not None))
+    print(json.dumps(result, indent=1))
 
 
 if __name__ == "__main__":
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves the GPU to each run's process
     try:
-        tyro.extras.subcommand_cli_from_dict({f.__name__: f for f in (tune, final, report, one)})
+        tyro.extras.subcommand_cli_from_dict({f.__name__: f for f in (run, report, one)})
     except (ValueError, OSError) as error:
         sys.exit(str(error))

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from experiments.optimizers.problems import Problem, Rows
+from experiments.optimizers.problems import Plan, Problem, Rows
 from natgrad.likelihoods import Bernoulli, Categorical
 
 BURN_IN = 5
 PERIOD = 5  # of its inverses and its damping
 
 
-def compile_kfac(task: Problem, train: Any, key: Array) -> tuple[Callable[..., Any], Any, float]:
-    """The function that takes steps, the first (params, state), and the seconds spent compiling.
+def compile_kfac(task: Problem, train: Any, params: Any) -> tuple[Callable, Callable, float]:
+    """The functions that begin a run and that advance it, and the seconds spent compiling.
 
     kfac-jax compiles each variant of its step when it first needs it. So it takes one period of steps
     twice, and the difference between the two times counts as compiling.
@@ -53,23 +53,23 @@ def compile_kfac(task: Problem, train: Any, key: Array) -> tuple[Callable[..., A
         num_burnin_steps=BURN_IN,
         curvature_ema=0.95,
     )
-    draw = jax.jit(lambda train, index: task.draw(train, jax.random.fold_in(key, index)))
-    step_key = jax.jit(lambda index: jax.random.fold_in(jax.random.fold_in(key, index), 1))
+    draw = jax.jit(lambda train, key, index: task.draw(train, jax.random.fold_in(key, index)))
+    step_key = jax.jit(lambda key, index: jax.random.fold_in(jax.random.fold_in(key, index), 1))
 
-    def begin() -> Any:
-        params = jax.tree.map(jnp.copy, task.params)  # its step donates them
-        return jax.block_until_ready((params, optimizer.init(params, key, draw(train, 0))))
+    def begin(params: Any, plan: Plan) -> Any:
+        params = jax.tree.map(jnp.copy, params)  # its step donates them
+        return params, optimizer.init(params, plan.key, draw(train, plan.key, 0))
 
-    def advance(carry: Any, train: Any, first: int, stop: int) -> Any:
-        batches = (draw(train, index) for index in itertools.count(first + BURN_IN if first else 0))
+    def advance(carry: Any, train: Any, plan: Plan, first: int, stop: int) -> Any:
+        batches = (draw(train, plan.key, index) for index in itertools.count(first + BURN_IN if first else 0))
         for index in range(first, stop):
-            carry = optimizer.step(*carry, step_key(index), data_iterator=batches, global_step_int=index)[:2]
+            key = step_key(plan.key, index)
+            carry = optimizer.step(*carry, key, data_iterator=batches, global_step_int=index)[:2]
         return carry
 
     def rehearse() -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(advance(begin(), train, 0, PERIOD + 1))
+        start, plan = time.perf_counter(), Plan(jax.random.key(0), PERIOD + 1, 1.0)
+        jax.block_until_ready(advance(begin(params, plan), train, plan, 0, plan.steps))
         return time.perf_counter() - start
 
-    seconds = rehearse() - rehearse()
-    return advance, begin(), seconds
+    return begin, advance, rehearse() - rehearse()

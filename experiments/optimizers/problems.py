@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +31,18 @@ class Data:
     """The transformer's text: Tiny Shakespeare, from karpathy/char-rnn."""
 
 
+class Plan(NamedTuple):
+    """What differs between the runs of one compiled optimizer."""
+
+    key: Array
+    steps: Any
+    rate: Any
+
+
 @dataclass(frozen=True)
 class Problem:
     model: natgrad.Model
-    params: Any
+    init: Callable[[Array], Any]  # key -> parameters
     data: Any  # what `draw` reads: an argument of the compiled loop, not a constant in it
     draw: Callable[[Any, Array], Rows]  # (data, key) -> a training batch
     splits: dict[str, Rows]  # batches to evaluate on, stacked on a first axis
@@ -48,7 +57,7 @@ class Problem:
         return self.model.loss(params, batch) + self.penalty(params)
 
 
-def autoencoder(key: Array, full_size: bool, data: Data) -> Problem:
+def autoencoder(full_size: bool, data: Data) -> Problem:
     """The deep autoencoder on MNIST. The error is squared error, summed over pixels."""
     widths, size = ((784, 1000, 500, 250, 30), 1024) if full_size else ((196, 128, 96, 64, 16), 256)
     mnist = load_dataset("mnist", data_dir=data.mnist)
@@ -66,15 +75,20 @@ def autoencoder(key: Array, full_size: bool, data: Data) -> Problem:
         squares = (jax.nn.sigmoid(model.outputs(params, batch)) - batch[1]) ** 2
         return {"loss": model.loss(params, batch), "error": squares.sum(-1).mean()}
 
+    def init(key: Array) -> Any:
+        first, second = jax.random.split(key)
+        return {
+            "encoder": networks.init_mlp(first, widths),
+            "decoder": networks.init_mlp(second, widths[::-1]),
+        }
+
     model = natgrad.Model(networks.autoencoder, Bernoulli())
-    first, second = jax.random.split(key)
-    params = {"encoder": networks.init_mlp(first, widths), "decoder": networks.init_mlp(second, widths[::-1])}
     train, test = pixels(mnist.train_x), pixels(mnist.test_x)
     splits = {"train": _stack(train[::6], train[::6], 250), "test": _stack(test, test, 250)}
-    return Problem(model, params, train, draw, splits, measure, l2=1e-5)
+    return Problem(model, init, train, draw, splits, measure, l2=1e-5)
 
 
-def cnn(key: Array, full_size: bool, data: Data) -> Problem:
+def cnn(full_size: bool, data: Data) -> Problem:
     """Fashion-MNIST. Training images move by up to a pixel each way, or a long run would overfit."""
     channels, hidden, size = ((128, 64), 512, 1024) if full_size else ((32, 32), 128, 256)
     fashion = load_dataset("fashion-mnist", data_dir=data.fashion_mnist)
@@ -96,10 +110,11 @@ def cnn(key: Array, full_size: bool, data: Data) -> Problem:
         "test": _stack(fashion.test_x[..., None], fashion.test_y, 250),
     }
     train = np.pad(x[:cut], ((0, 0), (1, 1), (1, 1))), y[:cut]
-    return Problem(model, networks.init_cnn(key, channels, hidden), train, draw, splits, _classified(model))
+    init = partial(networks.init_cnn, channels=channels, hidden=hidden)
+    return Problem(model, init, train, draw, splits, _classified(model))
 
 
-def transformer(key: Array, full_size: bool, data: Data) -> Problem:
+def transformer(full_size: bool, data: Data) -> Problem:
     """The next character of a text, whose first 90% trains, next 5% validates and last 5% tests.
 
     Weights of one for each token make the loss a mean over characters.
@@ -121,12 +136,12 @@ def transformer(key: Array, full_size: bool, data: Data) -> Problem:
         return x, y, np.ones(y.shape, np.float32)
 
     model = natgrad.Model(networks.transformer, Categorical())
-    params = networks.init_transformer(key, len(alphabet), length, width)
+    init = partial(networks.init_transformer, vocabulary=len(alphabet), length=length, width=width)
     splits = {"train": windows(train), "validation": windows(validation), "test": windows(test)}
-    return Problem(model, params, train, draw, splits, _classified(model))
+    return Problem(model, init, train, draw, splits, _classified(model))
 
 
-def poisson(key: Array, full_size: bool, data: Data) -> Problem:
+def poisson(full_size: bool, data: Data) -> Problem:
     """−Δu = 2π² sin πx sin πy on the unit square. The error is ‖u − u*‖/‖u*‖, u* = sin πx sin πy."""
     width, count = (64, 2000) if full_size else (32, 400)
 
@@ -140,11 +155,11 @@ def poisson(key: Array, full_size: bool, data: Data) -> Problem:
     rng = np.random.default_rng(0)
     train, test = ((rng.random((n, 2)), np.zeros(n)) for n in (count, 4096))
     splits = {"train": _stack(*train, count), "test": _stack(*test, 4096)}
-    params = networks.init_mlp(key, (2, width, width, 1))
-    return Problem(model, params, train, lambda train, _: train, splits, measure)
+    init = partial(networks.init_mlp, widths=(2, width, width, 1))
+    return Problem(model, init, train, lambda train, _: train, splits, measure)
 
 
-def logistic(key: Array, full_size: bool, data: Data) -> Problem:
+def logistic(full_size: bool, data: Data) -> Problem:
     """Rotated Gaussian features whose covariance has condition number 1e6; every direction has signal.
 
     The error is the loss minus that of the maximum-likelihood fit, which Newton's method gives.
@@ -168,8 +183,14 @@ def logistic(key: Array, full_size: bool, data: Data) -> Problem:
 
     model = natgrad.Model(networks.dense, Bernoulli())
     splits = {"train": (x[:1], y[:1]), "test": (x[1:], y[1:])}
-    params = networks.init_layer(key, width, 1)
-    return Problem(model, params, (x[0], y[0]), lambda train, _: train, splits, measure)
+    return Problem(
+        model,
+        lambda key: networks.init_layer(key, width, 1),
+        (x[0], y[0]),
+        lambda train, _: train,
+        splits,
+        measure,
+    )
 
 
 PROBLEMS = {build.__name__: build for build in (autoencoder, cnn, transformer, poisson, logistic)}

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from experiments.optimizers.problems import PROBLEMS
+
 NAMES = {"sgd": "SGD", "adam": "Adam", "muon": "Muon", "kfac-jax": "kfac-jax", "natgrad": "natgrad"}
 TARGET_ERROR = 1.8  # of the full autoencoder, on its training data
 
@@ -33,8 +35,11 @@ class Group:
 
 
 def grouped(runs: list[dict[str, Any]]) -> list[Group]:
+    def order(run: dict[str, Any]) -> tuple:
+        return list(PROBLEMS).index(run["problem"]), list(NAMES).index(run["optimizer"]), run["steps"]
+
     seeds = defaultdict(list)
-    for run in runs:
+    for run in sorted(runs, key=order):
         seeds[run["problem"], run["optimizer"], run["steps"]].append(run)
     return [Group(*key, members) for key, members in seeds.items()]
 

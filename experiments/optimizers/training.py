@@ -1,117 +1,154 @@
-"""One run: a problem, an optimizer, a budget of steps and a seed."""
+"""An optimizer on a problem: compiled once, then run at any budget, seed and rate."""
 
-import math
 import re
-import resource
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
 import natgrad
+from experiments.common import peak_memory
 from experiments.optimizers.kfac_peer import compile_kfac
-from experiments.optimizers.problems import PROBLEMS, Data, Problem
+from experiments.optimizers.problems import PROBLEMS, Data, Plan, Problem
+from experiments.turns import turn
 
 EXACT = ("poisson", "logistic")  # in float64, on the whole data, with natgrad's exact structure
 CURVE_POINTS = 20
-CURVE_BATCHES = 8
-
-# (params, state), data, first step, one past the last -> (params, state)
-Advance = Callable[[Any, Any, int, int], Any]
+CURVE_BATCHES = 4
 
 
-def run(
-    problem: str,
-    optimizer: str,
-    steps: int,
-    seed: int = 0,
-    *,
-    size: str = "cpu",
-    data: Data | None = None,
-    rate: float | None = None,
-    options: dict[str, Any] | None = None,
-    points: int = CURVE_POINTS,
-    verbose: bool = False,
-) -> dict[str, Any]:
-    """Train in this process, and return the losses, times and memory.
+class Trainer:
+    """`options` go to `natgrad.natural_gradient` and replace the benchmark's."""
 
-    `rate` is the peak of the schedule: SGD, Adam and Muon need it, and natgrad's is 1. `options` go to
-    `natgrad.natural_gradient` and replace the benchmark's. Evaluation, at `points` steps, is not timed.
-    """
-    if steps < 1:
-        raise ValueError(f"A run takes at least one step, not {steps}.")
-    if (options and optimizer != "natgrad") or (rate is not None and optimizer == "kfac-jax"):
-        raise ValueError("Only natgrad takes options, and kfac-jax takes no rate.")
-    with jax.enable_x64(problem in EXACT):
-        init_key, key = jax.random.split(jax.random.key(seed))
-        task = PROBLEMS[problem](init_key, size == "gpu", data or Data())
-        train = jax.device_put(task.data)
-        batch = jax.block_until_ready(jax.jit(task.draw)(train, key))
-        evaluate = _evaluator(task)
-        curve = [{"step": 0, "seconds": 0.0, **evaluate(task.params, final=False)}]
-
-        _reset_peak()
-        start = time.perf_counter()
-        if optimizer == "kfac-jax":
+    def __init__(
+        self, problem: str, optimizer: str, size: str = "cpu", data: Data | None = None, **options: Any
+    ) -> None:
+        if options and optimizer != "natgrad":
+            raise ValueError("Only natgrad takes options.")
+        self.problem, self.optimizer, self.options, self.failure = problem, optimizer, options, None
+        # Compiling leaves most cores of a GPU's host idle, so there the processes do it together.
+        with turn(alone=jax.default_backend() == "cpu"), jax.enable_x64(problem in EXACT):
+            self.task = task = PROBLEMS[problem](size == "gpu", data or Data())
+            self.train, self.splits = jax.device_put((task.data, task.splits))
+            self.init, self.measure = jax.jit(task.init), _measurer(task)
+            params = self.init(jax.random.key(0))
+            self._evaluate(params, final=True)
+            _reset_peak()
+            if optimizer != "kfac-jax":
+                start = time.perf_counter()
+                self.begin, self.advance = self._compile(params)
+                self.compile_seconds = time.perf_counter() - start
+                return
             try:
-                advance, carry, compile_seconds = compile_kfac(task, train, key)
+                self.begin, self.advance, self.compile_seconds = compile_kfac(task, self.train, params)
             except Exception as error:  # That it cannot run a model is a result.
                 reason = f"{type(error).__name__}: {error}".splitlines()[0]
-                return {"status": "failed", "reason": re.sub(r"(/[\w.-]+){2,}", "…", reason)[:200]}
-        else:
-            if optimizer == "natgrad":
-                schedule = optax.linear_schedule(1.0 if rate is None else rate, 0.0, steps)
-                structure = {"structure": "dense"} if problem in EXACT else {}
-                settings = {"learning_rate": schedule, **structure, **(options or {})}
-                tx = natgrad.natural_gradient(task.model, batch, **settings)
-            else:
-                tx = first_order(optimizer, rate, steps)
-            # On a CPU, XLA runs a convolution's gradient ten times slower inside a compiled loop.
-            loop = problem != "cnn" or jax.default_backend() != "cpu"
-            advance, carry = _compile(task, tx, train, key, loop=loop)
-            compile_seconds = time.perf_counter() - start
+                self.failure = re.sub(r"(/[\w.-]+){2,}", "…", reason)[:200]
 
-        for stop in np.unique(np.linspace(0, steps, points + 1).round().astype(int))[1:].tolist():
-            start = time.perf_counter()
-            carry = jax.block_until_ready(advance(carry, train, curve[-1]["step"], stop))
-            seconds = curve[-1]["seconds"] + time.perf_counter() - start
-            curve.append({"step": stop, "seconds": seconds, **evaluate(carry[0], final=False)})
-            if optimizer == "natgrad":
-                numbers = natgrad.diagnostics(carry[1])._asdict()
-                curve[-1] |= {name: _finite(value) for name, value in numbers.items()}
-            if verbose:
-                print(*(f"{k}={v:.5g}" for k, v in curve[-1].items() if v is not None), flush=True)
-            if curve[-1]["train_loss"] is None:
-                break
+    def run(self, steps: int, seed: int = 0, rate: float | None = None, points: int = CURVE_POINTS) -> dict:
+        """The losses, times and memory of one run. Evaluation, at `points` steps, is not timed.
 
-        final = evaluate(carry[0], final=True)
-    return {
-        "status": "diverged" if None in final.values() else "ok",
-        **final,
-        "seconds": curve[-1]["seconds"],
-        "ms_per_step": 1e3 * curve[-1]["seconds"] / curve[-1]["step"],
-        "compile_seconds": compile_seconds,
-        "peak_megabytes": _peak_bytes() / 1e6,
-        "device": jax.devices()[0].device_kind,
-        "curve": {name: [point.get(name) for point in curve] for name in curve[-1]},
-    }
+        `rate` is the peak of the schedule. SGD, Adam and Muon need it, and natgrad's is 1.
+        """
+        if steps < 1:
+            raise ValueError(f"A run takes at least one step, not {steps}.")
+        if rate is None and self.optimizer not in ("natgrad", "kfac-jax"):
+            raise ValueError(f"{self.optimizer} needs a rate: give one, or let `run` tune it first.")
+        if self.failure:
+            return {"status": "failed", "reason": self.failure}
+        with jax.enable_x64(self.problem in EXACT):
+            with turn():
+                init_key, key = jax.random.split(jax.random.key(seed))
+                plan = Plan(key, np.int32(steps), np.float32(rate or 1))
+                carry = jax.block_until_ready(self.begin(self.init(init_key), plan))
+                curve = [{"step": 0, "seconds": 0.0, **self._evaluate(carry[0], final=False)}]
+            for stop in np.unique(np.linspace(0, steps, points + 1).round().astype(int))[1:].tolist():
+                with turn():
+                    start = time.perf_counter()
+                    carry = jax.block_until_ready(
+                        self.advance(carry, self.train, plan, curve[-1]["step"], stop)
+                    )
+                    seconds = curve[-1]["seconds"] + time.perf_counter() - start
+                    curve.append({"step": stop, "seconds": seconds, **self._evaluate(carry[0], final=False)})
+                if self.optimizer == "natgrad":
+                    numbers = natgrad.diagnostics(carry[1])._asdict()
+                    curve[-1] |= {name: _rounded(value) for name, value in numbers.items()}
+                if curve[-1]["train_loss"] is None:
+                    break
+            with turn():
+                final = self._evaluate(carry[0], final=True)
+        return {
+            "status": "diverged" if None in final.values() else "ok",
+            **final,
+            "seconds": curve[-1]["seconds"],
+            "ms_per_step": 1e3 * curve[-1]["seconds"] / curve[-1]["step"],
+            "compile_seconds": self.compile_seconds,
+            "peak_megabytes": peak_memory() / 1e6,
+            "curve": {name: [point.get(name) for point in curve] for name in curve[-1]},
+        }
+
+    def _transformation(self, plan: Plan) -> optax.GradientTransformationExtraArgs:
+        if self.optimizer != "natgrad":
+            return optax.with_extra_args_support(first_order(self.optimizer, plan.rate, plan.steps))
+        settings: dict[str, Any] = {"learning_rate": lambda step: plan.rate * (1 - step / plan.steps)}
+        if self.problem in EXACT:  # The whole data at every step leaves no noise for a decay to average.
+            settings = {"learning_rate": plan.rate, "structure": "dense"}
+        batch = jax.eval_shape(self.task.draw, self.task.data, plan.key)
+        return natgrad.natural_gradient(self.task.model, batch, **settings | self.options)
+
+    def _compile(self, params: Any) -> tuple[Callable, Callable]:
+        """The functions that begin a run, and that advance it from one step to another."""
+
+        def step(carry: Any, train: Any, plan: Plan, index: Any) -> Any:
+            (params, state), batch = carry, self.task.draw(train, jax.random.fold_in(plan.key, index))
+            grads = jax.grad(self.task.objective)(params, batch)
+            updates, state = self._transformation(plan).update(grads, state, params, batch=batch)
+            return optax.apply_updates(params, updates), state
+
+        def steps(carry: Any, train: Any, plan: Plan, first: int, stop: int) -> Any:
+            return jax.lax.fori_loop(first, stop, lambda index, carry: step(carry, train, plan, index), carry)
+
+        plan = Plan(jax.random.key(0), np.int32(1), np.float32(1))
+        begin = jax.jit(lambda params, plan: (params, self._transformation(plan).init(params)))
+        arguments = (begin(params, plan), self.train, plan)
+        # On a CPU, XLA runs a convolution's gradient ten times slower inside a compiled loop.
+        if self.problem != "cnn" or jax.default_backend() != "cpu":
+            loop = jax.jit(steps, donate_argnums=0).lower(*arguments, 0, 0).compile()
+            jax.block_until_ready(loop(*arguments, 0, 1))  # a GPU loads its libraries at their first use
+            return begin, loop
+        compiled = jax.jit(step, donate_argnums=0).lower(*arguments, 0).compile()
+
+        def advance(carry: Any, train: Any, plan: Plan, first: int, stop: int) -> Any:
+            for index in range(first, stop):
+                carry = compiled(carry, train, plan, index)
+            return carry
+
+        return begin, advance
+
+    def _evaluate(self, params: Any, *, final: bool) -> dict[str, Any]:
+        """Final figures use all of every split; curves use the first few training and test batches."""
+        figures = {}
+        for split in self.splits if final else ("train", "test"):
+            count = len(self.splits[split][0])
+            count = count if final else min(count, CURVE_BATCHES)
+            values = jax.device_get([self.measure(params, self.splits[split], i) for i in range(count)])
+            figures |= {f"{split}_{name}": _rounded(np.mean([v[name] for v in values])) for name in values[0]}
+        return figures
 
 
-def first_order(name: str, rate: float | None, steps: int) -> optax.GradientTransformation:
+def first_order(name: str, rate: Any, steps: Any) -> optax.GradientTransformation:
     """A peer, whose rate rises for 5% of the steps and then falls linearly to zero."""
-    if rate is None:
-        raise ValueError(f"{name} needs a rate: give one, or run the tuning stage.")
-    warm = max(1, steps // 20)
-    schedule = optax.join_schedules(
-        [optax.linear_schedule(rate / warm, rate, warm), optax.linear_schedule(rate, 0.0, steps - warm)],
-        [warm],
-    )
+
+    def schedule(step: Any) -> Array:
+        warm = jnp.maximum(1, steps // 20)
+        return rate * jnp.minimum((step + 1) / warm, (steps - step) / jnp.maximum(steps - warm, 1))
+
     return {
         "sgd": lambda: optax.sgd(schedule, momentum=0.9),
         "adam": lambda: optax.adam(schedule),
@@ -130,62 +167,16 @@ def _muon_axes(params: Any) -> Any:
     return jax.tree.map_with_path(axes, params)
 
 
-def _compile(
-    task: Problem, tx: optax.GradientTransformation, train: Any, key: Array, *, loop: bool
-) -> tuple[Advance, Any]:
-    """Compile the loop over steps or, without `loop`, one step for Python to repeat."""
-    tx = optax.with_extra_args_support(tx)
-
-    def step(carry: Any, train: Any, index: Any) -> Any:
-        params, state = carry
-        batch = task.draw(train, jax.random.fold_in(key, index))
-        updates, state = tx.update(jax.grad(task.objective)(params, batch), state, params, batch=batch)
-        return optax.apply_updates(params, updates), state
-
-    def steps(carry: Any, train: Any, first: int, stop: int) -> Any:
-        return jax.lax.fori_loop(first, stop, lambda index, carry: step(carry, train, index), carry)
-
-    carry = jax.block_until_ready((task.params, jax.jit(tx.init)(task.params)))
-    if loop:
-        return jax.jit(steps).lower(carry, train, 0, 0).compile(), carry
-    compiled = jax.jit(step).lower(carry, train, 0).compile()
-
-    def advance(carry: Any, train: Any, first: int, stop: int) -> Any:
-        for index in range(first, stop):
-            carry = compiled(carry, train, index)
-        return carry
-
-    return advance, carry
+def _measurer(task: Problem) -> Callable:
+    return jax.jit(lambda params, split, i: task.measure(params, tuple(x[i] for x in split)))
 
 
-def _evaluator(task: Problem) -> Callable[..., dict[str, Any]]:
-    """Final figures use all of every split; curves use the first few training and test batches."""
-    measure = jax.jit(task.measure)
-
-    def evaluate(params: Any, *, final: bool) -> dict[str, Any]:
-        figures = {}
-        for split in task.splits if final else ("train", "test"):
-            batches = list(zip(*task.splits[split], strict=True))[: None if final else CURVE_BATCHES]
-            values = jax.device_get([measure(params, batch) for batch in batches])
-            figures |= {f"{split}_{name}": _finite(np.mean([v[name] for v in values])) for name in values[0]}
-        return figures
-
-    return evaluate
-
-
-def _finite(value: Any) -> float | None:
-    """JSON has no NaN."""
-    return float(value) if math.isfinite(value) else None
+def _rounded(value: Any) -> float | None:
+    """Six digits keep the record small, and JSON has no NaN."""
+    return float(f"{float(value):.6g}") if np.isfinite(value) else None
 
 
 def _reset_peak() -> None:
     """On Linux, forget the peak of reading the data, which would hide the optimizers' differences."""
     if (control := Path("/proc/self/clear_refs")).exists():
         control.write_text("5")
-
-
-def _peak_bytes() -> int:
-    """An accelerator's peak allocation or, on a CPU, the whole process's peak resident memory."""
-    if statistics := jax.devices()[0].memory_stats():
-        return statistics["peak_bytes_in_use"]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

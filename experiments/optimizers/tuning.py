@@ -8,8 +8,8 @@ PEERS = ("sgd", "adam", "muon")
 # For each problem: the figure that chooses, the share of the steps that a trial takes, and each peer's guess.
 SEARCH = {
     "autoencoder": ("train_error", 1.0, {"sgd": 0.02, "adam": 0.008, "muon": 0.03}),
-    "cnn": ("validation_loss", 0.2, {"sgd": 0.2, "adam": 0.008, "muon": 0.02}),
-    "transformer": ("validation_loss", 0.2, {"sgd": 0.4, "adam": 0.008, "muon": 0.02}),
+    "cnn": ("validation_loss", 0.3, {"sgd": 0.2, "adam": 0.008, "muon": 0.02}),
+    "transformer": ("validation_loss", 0.28, {"sgd": 0.4, "adam": 0.008, "muon": 0.02}),
     "poisson": ("train_loss", 1.0, {"sgd": 0.002, "adam": 0.02, "muon": 0.004}),
     "logistic": ("train_loss", 1.0, {"sgd": 32.0, "adam": 1.0, "muon": 1.0}),
 }

@@ -55,7 +55,7 @@ def run(
         out: A folder for the record and the checkpoints. What it holds already is not run again, so the
             same call resumes, and a call with more seeds, methods or grid values adds them.
         overwrite: Drop what `out` holds for these methods, or all it holds if the settings differ.
-        side_by_side: Runs under one `vmap`. Default: up to 8 for first-order methods on an accelerator.
+        side_by_side: Runs under one `vmap`. Default: up to 8 on an accelerator, and 1 on a CPU.
         progress: Show progress on standard error.
     """
     chosen = [as_method(method) for method in methods]
@@ -109,8 +109,8 @@ def _fingerprint(network: Callable[[int], Any], learner: Learner) -> str:
 
 
 def _width(method: Method, record: Record) -> int:
-    """`vmap` pays where one small run leaves the device idle, but runs both sides of every `cond`."""
-    if jax.default_backend() == "cpu" or method.optimizer == "ng":
+    """`vmap` pays where one small run leaves the device idle."""
+    if jax.default_backend() == "cpu":
         return 1
     return min(8, -(-max(record.seeds, len(_sweep(method, record))) // jax.local_device_count()))
 

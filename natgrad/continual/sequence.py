@@ -14,7 +14,9 @@ from natgrad.continual.checkpoints import checkpoint_path, load_checkpoint, save
 from natgrad.continual.methods import steps_of
 from natgrad.continual.metrics import calibration_error, shared_temperature
 from natgrad.continual.records import Run, environment
-from natgrad.continual.training import CHUNK, Lesson, State, Trainer
+from natgrad.continual.training import Lesson, State, Trainer
+
+_SAMPLE = 512  # rows of a task behind a point of the learning curves
 
 
 class Member:
@@ -66,7 +68,7 @@ class Member:
         if not np.isfinite(loss):
             raise _Diverged
         if self.final:
-            tests = (self._predict(params, rows[:CHUNK], task) for task, rows in enumerate(self.tasks.test))
+            tests = (self._predict(params, rows[:_SAMPLE], task) for task, rows in enumerate(self.tasks.test))
             self.run.curve.append([_accuracy(*test) for test in tests])
             self.run.loss.append(float(f"{loss:.5g}"))
 
@@ -79,7 +81,7 @@ class Member:
             held = enumerate(self.tasks.validation)
             self.run.accuracy.append([_accuracy(*self._predict(params, rows, index)) for index, rows in held])
         else:
-            self._predict(params, self.train[task][:CHUNK], task)  # the last step may have diverged
+            self._predict(params, self.train[task][:_SAMPLE], task)  # the last step may have diverged
         self.done += 1
         if last:
             self.run.status = "finished"
@@ -102,7 +104,7 @@ class Member:
         if self.settings.validation and not self.settings.refit:
             held = enumerate(self.tasks.validation[:seen])
             temperature = shared_temperature(
-                [self._predict(params, rows[: 2 * CHUNK], t) for t, rows in held]
+                [self._predict(params, rows[: 2 * _SAMPLE], t) for t, rows in held]
             )
         accuracy, errors = [], []
         for task, rows in enumerate(self.tasks.test):

@@ -15,8 +15,6 @@ from natgrad.continual.networks import Network, select_head
 from natgrad.continual.streams import Stream, View, inputs_of
 from natgrad.likelihoods import Categorical
 
-CHUNK = 512  # rows in one call, outside training
-
 
 class State(NamedTuple):
     """All that passes from one task to the next. `terms` holds the penalty's terms; unused ones are zero."""
@@ -41,6 +39,7 @@ class Learner:
 
     def __init__(self, stream: Stream, network: Network) -> None:
         self.stream, self.network = stream, network
+        self.chunk = 512 if jax.default_backend() == "cpu" else 4096  # rows in one call, outside training
         self.model = natgrad.Model(select_head(network, stream.heads, stream.width), Categorical())
         self.init = jax.jit(lambda seed: network.init(jax.random.key(seed), stream.x[:1]))
         self._batch, self._outputs = jax.jit(self.batch), jax.jit(self.model.outputs)
@@ -52,10 +51,10 @@ class Learner:
 
     def batches(self, pool: Any, view: View, rows: np.ndarray, task: int) -> Iterator[natgrad.Batch]:
         """`rows` in batches of one shape, the last filled up with rows of weight zero."""
-        for start in range(0, len(rows), CHUNK):
-            part = rows[start : start + CHUNK]
-            batch = self._batch(pool, view, np.resize(part, CHUNK), np.int32(task))
-            yield batch._replace(weights=np.float32(np.arange(CHUNK) < len(part)))
+        for start in range(0, len(rows), self.chunk):
+            part = rows[start : start + self.chunk]
+            batch = self._batch(pool, view, np.resize(part, self.chunk), np.int32(task))
+            yield batch._replace(weights=np.float32(np.arange(self.chunk) < len(part)))
 
     def predict(self, params: Any, pool: Any, view: View, rows: np.ndarray, task: int) -> tuple[Any, Any]:
         """The logits [n, width] and the targets [n] of `rows`."""

@@ -1,7 +1,6 @@
 """What one update works on: the model at the current parameters, the batch, and the penalty."""
 
 import math
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,6 @@ from natgrad.model import Batch, Model, data_faults, keep, masked, total_weight,
 from natgrad.operators.space import Leaves, Space, ravel, working_dtype
 from natgrad.sharding import mesh_of
 from natgrad.tracing.derivatives import linearize
-
 
 _OWN_PART = (
     "Under optax.masked or optax.partition, penalty= must cover only the parameters that natgrad trains. "

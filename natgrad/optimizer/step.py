@@ -41,7 +41,9 @@ class QuadraticModel:
         # The outputs of a location family have units, so no change of them is large in itself.
         self.capped = not isinstance(problem.model.likelihood, Gaussian | Laplace)
         self.problem = problem
-        self.tangent = Tangent(problem, _thinned(problem, step) if self.capped and not exact else problem.batch)
+        self.tangent = Tangent(
+            problem, _thinned(problem, step) if self.capped and not exact else problem.batch
+        )
         self.batch, self.outputs = self.tangent.batch, self.tangent.outputs
         # With a penalty, more momentum measured worse: it forgets more.
         greedy = exact or problem.hessian is not None

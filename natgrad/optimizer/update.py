@@ -91,7 +91,9 @@ def _update(
         inverse = exact_inverse(problem, total)
     else:
         preconditioner = Preconditioner(problem, method.structure, method.max_factor_size)
-        curvature = preconditioner.refresh(state.curvature, state.step - report.skipped, total, healthy, changed)
+        curvature = preconditioner.refresh(
+            state.curvature, state.step - report.skipped, total, healthy, changed
+        )
         state = state._replace(curvature=curvature)
         inverse = functools.partial(preconditioner.apply, curvature, damping=total)
 
@@ -123,7 +125,6 @@ def _stepped(
     state: State,
     gradient: Leaves,
     inverse: Callable[[Leaves], Leaves],
-
     settings: Settings,
     changed: Array,
 ) -> tuple[Leaves, State]:
@@ -135,7 +136,6 @@ def _stepped(
     step = model.step(gradient, direction, previous, stiffness, report.damping, reach=state.reach, **options)
     if method.exact and all(value is None for value in (settings.damping, *options.values())):
         step = model.straightened(step, gradient, inverse)
-
 
     rule = rules.EXACT if method.exact else rules.APPROXIMATE
     due = state.step % rule.period == 0

@@ -4,8 +4,15 @@ import jax
 import numpy as np
 import pytest
 
-from experiments.common import read_record
+from experiments import turns
 from experiments.optimizers import networks, plots, stages, tables, training, tuning
+
+
+@pytest.fixture(autouse=True)
+def own_turns(tmp_path, monkeypatch):
+    """So that the tests neither wait for a benchmark on this machine nor hold it up."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(turns, "LOCKS", tmp_path)
 
 
 @pytest.mark.parametrize("guess", [0.01, 0.16, 5.12])
@@ -33,7 +40,7 @@ def test_the_transformer_does_not_see_later_characters():
 
 
 def test_natgrad_reaches_the_optimum_that_newton_gives():
-    assert abs(training.run("logistic", "natgrad", 100, points=1)["train_error"]) < 1e-4
+    assert abs(training.Trainer("logistic", "natgrad").run(50, points=1)["train_error"]) < 1e-4
 
 
 def group(optimizer, steps, *runs):
@@ -59,35 +66,35 @@ def test_a_target_needs_the_loss_and_the_time_of_every_seed(change, met):
     assert row.endswith(f"| {met} |")
 
 
-def test_the_final_stage_resumes_and_redoes(tmp_path):
-    setup, budgets = stages.Setup(out=tmp_path), stages.Budgets(scale=0.02, exact_shares=(0.02,))
+def test_the_benchmark_resumes_and_redoes(tmp_path):
+    setup = stages.Setup(out=tmp_path)
 
     def runs(redo):
-        assert stages.final(setup, budgets, ["logistic"], ["natgrad"], 1, redo) == 0
-        return read_record(setup.name, directory=tmp_path)["runs"]
+        assert stages.benchmark(setup, ["logistic"], ["natgrad"], 1, 1, redo) == []
+        return setup.read("runs")
 
-    [first] = runs(redo=[])
-    assert runs(redo=[]) == [first]
-    [again] = runs(redo=["natgrad"])
+    [first] = runs(redo=False)
+    stages.complete(setup, "logistic", "natgrad", 1)
+    assert setup.read("runs") == [first]
+    [again] = runs(redo=True)
     assert again != first
     assert again["curve"]["train_loss"] == pytest.approx(first["curve"]["train_loss"])
     plots.plot(tables.grouped([again]), tmp_path / "figure.png")
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_tuning_goes_on_from_the_trial_at_which_it_stopped(tmp_path, monkeypatch):
-    setup, calls = stages.Setup(out=tmp_path), []
+def test_tuning_goes_on_from_the_trial_at_which_it_stopped(tmp_path):
+    setup, rates = stages.Setup(out=tmp_path), []
 
-    def run(*, optimizer, rate, **_):
-        calls.append((optimizer, rate))
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return {"validation_loss": math.log(rate / 0.04) ** 2}
+    class Trainer:
+        def run(self, steps, seed, rate, points):
+            rates.append(rate)
+            if len(rates) == 3:
+                raise KeyboardInterrupt
+            return {"validation_loss": math.log(rate / 0.04) ** 2}
 
-    monkeypatch.setattr(stages, "run", run)
     with pytest.raises(KeyboardInterrupt):
-        stages.tune(setup, ["cnn"])
+        stages.tuned_rate(setup, "cnn", "sgd", Trainer())
     assert stages.tuned_rate(setup, "cnn", "sgd") is None
-    stages.tune(setup, ["cnn"])
-    assert len(calls) == len(set(calls)) + 1
-    assert all(0.028 < stages.tuned_rate(setup, "cnn", peer) < 0.057 for peer in tuning.PEERS)
+    assert stages.tuned_rate(setup, "cnn", "sgd", Trainer()) == 0.05
+    assert len(rates) == len(set(rates)) + 1
