@@ -19,10 +19,11 @@ ProblemName = Literal["autoencoder", "cnn", "transformer", "poisson", "logistic"
 OptimizerName = Literal["sgd", "adam", "muon", "kfac-jax", "natgrad"]
 
 # Steps. SGD and Muon take Adam's unless they are named. A time to an error takes several budgets.
+# On a CPU, kfac-jax takes seconds for each step of the CNN, so that budget shows its cost alone.
 BUDGETS: dict[str, dict[str, dict[str, tuple[int, ...]]]] = {
     "cpu": {
         "autoencoder": {"adam": (2000,), "kfac-jax": (500,), "natgrad": (250, 300, 500)},
-        "cnn": {"adam": (2400,), "kfac-jax": (600,), "natgrad": (1200,)},
+        "cnn": {"adam": (2400,), "kfac-jax": (10,), "natgrad": (1200,)},
         "transformer": {"adam": (1000,), "kfac-jax": (250,), "natgrad": (500,)},
         "poisson": {"adam": (10000,), "kfac-jax": (1000,), "natgrad": (200,)},
         "logistic": {"adam": (10000,), "kfac-jax": (200,), "natgrad": (50,)},
