@@ -66,9 +66,9 @@ class Preconditioner:
         self, state: Curvature, step: Array, damping: Array, healthy: Array, forced: Array
     ) -> Curvature:
         """Estimate and invert, if either is due at this step. They come less often as the factors settle."""
-        early = step < 10
-        estimate = healthy & (early | (step % jnp.where(step < 100, 5, 10) == 0))
-        invert = healthy & (early | forced | (step % jnp.select([step < 100, step < 300], [10, 20], 40) == 0))
+        estimate = healthy & (step % jnp.select([step < 10, step < 100], [1, 5], 10) == 0)
+        period = jnp.select([step < 3, step < 10, step < 40, step < 200], [1, 5, 10, 20], 40)
+        invert = healthy & (forced | (step % period == 0))
         weight = jnp.maximum(0.2, 1 / (step + 1)).astype(self.problem.dtype)
 
         def blend(old: Any, new: Any) -> Any:

@@ -130,7 +130,11 @@ def _stepped(
 ) -> tuple[Leaves, State]:
     report, previous = state.diagnostics, list(state.previous)
     model = QuadraticModel(problem, state.step, method.exact)
-    stiffness = when(changed, lambda _: inner(previous, problem.penalty_product(previous)), state.stiffness)
+    stiffness = jnp.zeros_like(state.stiffness)
+    if problem.hessian is not None:
+        stiffness = when(
+            changed, lambda _: inner(previous, problem.penalty_product(previous)), state.stiffness
+        )
     options = {"rate": settings.rate, "momentum": settings.momentum, "max_kl": settings.max_kl}
     direction = [-x for x in inverse(gradient)]
     step = model.step(gradient, direction, previous, stiffness, report.damping, reach=state.reach, **options)

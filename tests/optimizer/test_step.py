@@ -9,6 +9,7 @@ import pytest
 import natgrad
 from natgrad.likelihoods import Gaussian
 from natgrad.operators import Diagonal
+from natgrad.optimizer.curvature import when
 from tests import oracle
 from tests.oracle import flatten
 from tests.training import MODEL, problem, stepper, train
@@ -122,3 +123,31 @@ def test_a_large_problem_measures_its_step_on_a_quarter_of_the_batch():
     assert natgrad.diagnostics(state).kl == pytest.approx(
         np.var(batch.inputs[1::4] @ moved, axis=1).mean() / 2
     )
+
+
+def test_the_exact_step_takes_back_the_bend_of_the_outputs():
+    x, y, w = np.array([[1.0, 0.5], [-0.3, 1], [0.7, 0.7]]), np.array([1.2, 0.9, 1.5]), np.zeros(2)
+    model = natgrad.Model(lambda w, x: jnp.exp(x @ w), Gaussian())
+    moved, state, _ = train(model, natgrad.natural_gradient(model, (x, y), structure="dense"), w, (x, y), 1)
+
+    def solve(residual):  # at w = 0 the Jacobian is x, and the damping starts at 1
+        return np.linalg.solve(x.T @ x / 3 + np.eye(2), x.T @ residual / 3)
+
+    plain = solve(y - 1)
+    expected = plain - solve(np.exp(x @ plain) - 1 - x @ plain)
+    np.testing.assert_allclose(moved, expected, rtol=1e-9)
+    assert natgrad.diagnostics(state).kl == pytest.approx(np.mean((x @ expected) ** 2) / 2)
+
+
+def test_under_vmap_a_change_runs_only_when_some_lane_is_due():
+    calls = []
+
+    def change(x):
+        jax.debug.callback(lambda: calls.append(1))
+        return x + 1
+
+    lanes = jax.jit(jax.vmap(lambda due, x: when(due, change, x)))
+    assert lanes(np.array([False, False]), np.zeros(2)).tolist() == [0, 0]
+    jax.effects_barrier()
+    assert not calls
+    assert lanes(np.array([False, True]), np.zeros(2)).tolist() == [0, 1]
