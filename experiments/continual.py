@@ -6,11 +6,17 @@ So it can be interrupted, run for a few methods at a time, and run again with mo
 
 import argparse
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+import natgrad
 from experiments.common import RESULTS
 from natgrad.continual import Method, Settings, plot, run
+from natgrad.likelihoods import Gaussian
+from natgrad.operators import Operator
 
 
 class Experiment(NamedTuple):
@@ -20,9 +26,15 @@ class Experiment(NamedTuple):
     figure: str = "average"
 
 
-def powers(low: int, high: int, step: int = 1) -> tuple[float, ...]:
-    """10^low to 10^high."""
-    return tuple(10.0**exponent for exponent in range(low, high + 1, step))
+def powers(low: float, high: float, step: float = 1) -> tuple[float, ...]:
+    """10^low to 10^high, to one digit."""
+    return tuple(float(f"{10**exponent:.0e}") for exponent in np.arange(low, high + step / 2, step))
+
+
+def logits(model: natgrad.Model, params: Any, batches: Iterable[natgrad.Batch]) -> Operator:
+    """The K-FAC Fisher under a Gaussian likelihood. It holds every logit, however sure the network is."""
+    inputs = (batch._replace(targets=None) for batch in batches)
+    return natgrad.fisher(natgrad.Model(model.apply, Gaussian()), params, inputs, structure="kfac")
 
 
 def main(

@@ -14,7 +14,7 @@ from natgrad.continual import Method
 SETTINGS = dataclasses.replace(split("mnist", "task").settings, sweep_seeds=5)
 METHODS = [
     Method("adam", "ewc", name=estimator + suffix, estimator=estimator, strength=strength)
-    for suffix, strength in (("", powers(0, 12, 2)), ("-1e4", 1e4))
+    for suffix, strength in (("", powers(0, 14, 2)), ("-1e4", 1e4))
     for estimator in ("exact", "empirical")
 ]
 EXPERIMENTS = {"empirical_fisher": Experiment(SETTINGS, METHODS, figure="sweeps")}

@@ -3,14 +3,17 @@
 python -m experiments.split_tasks split_mnist_task split_mnist_domain split_mnist_class
 """
 
-from experiments.continual import Experiment, main, powers
+from experiments.continual import Experiment, logits, main, powers
 from natgrad.continual import Method, Settings
 
 PUBLISHED_STRENGTH = {"task": 1e5, "domain": 1e10, "class": 1e9}
-STRENGTHS = {
-    "task": {"l2": powers(-2, 2), "ewc": powers(3, 7), "kfac": powers(1, 5), "ng": powers(1, 5)},
-    "domain": {"l2": powers(-2, 2), "ewc": powers(3, 11, 2), "kfac": powers(2, 7), "ng": powers(2, 6)},
-    "class": {"l2": powers(-2, 2), "ewc": powers(3, 11, 2), "kfac": powers(3, 8), "ng": powers(5, 9)},
+# The exponent of ten at which each grid of eight strengths starts. Natural gradient's are twice as fine.
+LOWEST = {
+    ("mnist", "task"): {"ewc": 2, "kfac": 0, "ng": 1, "logits": -1},
+    ("mnist", "domain"): {"ewc": 4, "kfac": 1, "ng": 2.5, "logits": 0.5},
+    ("mnist", "class"): {"ewc": 5, "kfac": 2, "ng": 5, "logits": 0.5},
+    ("fashion-mnist", "domain"): {"ewc": 3, "kfac": 0, "ng": 2, "logits": 0.5},
+    ("fashion-mnist", "class"): {"ewc": 4, "kfac": 2, "ng": 4.5, "logits": 0.5},
 }
 
 
@@ -22,23 +25,24 @@ def split(dataset: str, scenario: str) -> Experiment:
         hidden=(400, 400),
         steps=2000,
         refit=True,
-        sweep_fraction=0.25,
         curve_points=4,
     )
-    strengths = STRENGTHS[scenario]
+    steps = {"ewc": 1, "kfac": 1, "ng": 0.5, "logits": 0.5}
+    grids = {k: powers(low, low + 7 * steps[k], steps[k]) for k, low in LOWEST[dataset, scenario].items()}
     methods = [
-        Method("adam", rate=(1e-4, 1e-3, 1e-2)),
-        Method("adam", "ewc", strength=strengths["ewc"]),
-        Method("adam", "kfac-ewc", strength=strengths["kfac"]),
-        Method("ng", "kfac-ewc", strength=strengths["ng"]),
+        Method("adam", rate=powers(-5.5, -2, 0.5)),
+        Method("adam", "ewc", strength=grids["ewc"]),
+        Method("adam", "kfac-ewc", strength=grids["kfac"]),
+        Method("ng", "kfac-ewc", strength=grids["ng"]),
+        Method("ng", logits, strength=grids["logits"]),
     ]
     if dataset == "mnist":
         published = PUBLISHED_STRENGTH[scenario]
         methods = [
-            Method("sgd", rate=(0.003, 0.03, 0.3)),
+            Method("sgd", rate=powers(-3.5, 0, 0.5)),
             methods[0],
             Method("ng"),
-            Method("adam", "l2", strength=strengths["l2"]),
+            Method("adam", "l2", strength=powers(-5, 2)),
             Method("adam", "ewc", name="published-ewc", strength=published, online=False),
             *methods[1:],
             Method("adam", joint=True),
@@ -46,10 +50,7 @@ def split(dataset: str, scenario: str) -> Experiment:
     return Experiment(settings, methods)
 
 
-EXPERIMENTS = {f"split_mnist_{scenario}": split("mnist", scenario) for scenario in STRENGTHS}
-EXPERIMENTS |= {
-    f"split_fashion_{scenario}": split("fashion-mnist", scenario) for scenario in ("domain", "class")
-}
+EXPERIMENTS = {f"split_{data.split('-')[0]}_{scenario}": split(data, scenario) for data, scenario in LOWEST}
 
 if __name__ == "__main__":
     main(EXPERIMENTS, __doc__)
