@@ -32,8 +32,8 @@ class Curvature(NamedTuple):
 class Preconditioner:
     """(F + penalty's curvature + damping·I)⁻¹, for "diagonal", "kfac" or "ekfac"."""
 
-    def __init__(self, problem: Problem, structure: str, max_factor_size: int) -> None:
-        self.problem, self.structure = problem, structure
+    def __init__(self, problem: Problem, structure: str, max_factor_size: int, tilt: float = 1.0) -> None:
+        self.problem, self.structure, self.tilt = problem, structure, tilt
         self.layers = find_layers(problem.examples, max_factor_size)[0]
         self.blocks = [] if structure == "diagonal" else [layer.block for layer in self.layers]
 
@@ -151,7 +151,7 @@ class Preconditioner:
                 for d, x in zip(diagonal, hessian._diagonal(), strict=True)
             )
         if self.structure != "ekfac":
-            return (), damped_inverses(merged, damping, self.problem.mesh), diagonal
+            return (), damped_inverses(merged, damping, self.tilt, self.problem.mesh), diagonal
         spectra, extras = [], []
         for pair, pull, old in zip(merged, pulls, state.spectra, strict=True):
             bases = [algebra.eigen(factor)[1] for factor in pair]

@@ -5,10 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-INITIAL, _MAXIMUM = 1.0, 1e10
+_MAXIMUM = 1e10
+# Damping the output factor more than the input factor trains faster, but under a penalty it forgets more.
+AUTOMATIC_TILT = 2.5
 
 
 class Rule(NamedTuple):
+    initial: float
     period: int  # steps between adjustments
     factor: float
     rejection: float  # the factor after a step that raised the objective
@@ -21,5 +24,5 @@ class Rule(NamedTuple):
         return (damping * factor).clip(self.floor, _MAXIMUM).astype(damping.dtype)
 
 
-APPROXIMATE = Rule(period=5, factor=0.95**5, rejection=2.0, floor=1e-3)
-EXACT = Rule(period=1, factor=0.5, rejection=4.0, floor=1e-15)
+APPROXIMATE = Rule(initial=0.1, period=5, factor=0.95**5, rejection=2.0, floor=1e-3)
+EXACT = Rule(initial=1.0, period=1, factor=0.5, rejection=4.0, floor=1e-15)

@@ -12,12 +12,12 @@ from natgrad import sharding
 from natgrad.operators.blocks import Pair, each_matrix, times, trace_of
 
 
-def damped_inverses(pairs: Sequence[Pair], damping: Array, mesh: Any) -> tuple[Pair, ...]:
-    """(A + π·√d·I)⁻¹ and (G + √d/π·I)⁻¹, where π² is the ratio of the factors' mean eigenvalues.
+def damped_inverses(pairs: Sequence[Pair], damping: Array, tilt: float, mesh: Any) -> tuple[Pair, ...]:
+    """(A + π·√d·I)⁻¹ and (G + √d/π·I)⁻¹, where (π·tilt)² is the ratio of the factors' mean eigenvalues.
 
-    The factors are scaled to a mean eigenvalue of 1 first, so that the block is s·A ⊗ G, and both get the
-    damping √(d/s). Factors of about one size are padded, stacked and inverted together, each
-    device of the mesh taking its share.
+    The factors are scaled to a mean eigenvalue of 1 first, so that the block is s·A ⊗ G, and their dampings
+    are √(d/s) over and times `tilt`. Factors of about one size are padded, stacked and inverted together,
+    each device of the mesh taking its share.
     """
     factors = [pair[side] for side in (0, 1) for pair in pairs]
     if not factors:
@@ -36,7 +36,8 @@ def damped_inverses(pairs: Sequence[Pair], damping: Array, mesh: Any) -> tuple[P
     sizes = jnp.maximum(
         means * jnp.roll(means, len(means) // 2), jnp.maximum(info.eps**2 * damping, info.tiny**0.25)
     )
-    shifts = jnp.maximum(jnp.sqrt(damping / sizes), 100 * info.eps)
+    tilts = jnp.repeat(jnp.array([1 / tilt, tilt], means.dtype), len(means) // 2)
+    shifts = jnp.maximum(tilts * jnp.sqrt(damping / sizes), 100 * info.eps)
     units = 1 / jnp.where(means > info.tiny, means, jnp.inf)
 
     inverses = {}

@@ -31,6 +31,10 @@ class Method(NamedTuple):
     def exact(self) -> bool:
         return self.structure in ("dense", "implicit")
 
+    @property
+    def rule(self) -> rules.Rule:
+        return rules.EXACT if self.exact else rules.APPROXIMATE
+
 
 class Settings(NamedTuple):
     """Numbers or schedules. None is automatic, or off."""
@@ -56,7 +60,7 @@ def init(method: Method, model: Model, params: PyTree, batch: Batch, damping: An
 
     shapes = jax.eval_shape(functools.partial(automatically, build), params, batch)
     curvature, previous = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    damping = rules.INITIAL if damping is None else damping
+    damping = method.rule.initial if damping is None else damping
     return initial_state(
         curvature, () if method.direction_only else placed_like(previous, params), damping, previous[0].dtype
     )
@@ -90,7 +94,8 @@ def _update(
     if method.exact:
         inverse = exact_inverse(problem, total)
     else:
-        preconditioner = Preconditioner(problem, method.structure, method.max_factor_size)
+        tilt = rules.AUTOMATIC_TILT if settings.damping is None and penalty is None else 1.0
+        preconditioner = Preconditioner(problem, method.structure, method.max_factor_size, tilt)
         curvature = preconditioner.refresh(
             state.curvature, state.step - report.skipped, total, healthy, changed
         )
@@ -141,8 +146,7 @@ def _stepped(
     if method.exact and all(value is None for value in (settings.damping, *options.values())):
         step = model.straightened(step, gradient, inverse)
 
-    rule = rules.EXACT if method.exact else rules.APPROXIMATE
-    due = state.step % rule.period == 0
+    due = state.step % method.rule.period == 0
     # The ratio costs a forward pass. Take it when it is due, and whenever nothing else guards the step.
     wary = (report.reduction_ratio < 0) | (not model.capped)
     ratio, measured = when(
@@ -151,7 +155,7 @@ def _stepped(
     rejected = measured & (ratio < 0) & (settings.rate is None)
     damping, reach = report.damping, state.reach
     if settings.damping is None:
-        damping = rule.adjusted(damping, ratio, measured & due, rejected)
+        damping = method.rule.adjusted(damping, ratio, measured & due, rejected)
     else:  # or the same step would be rejected for ever
         reach = jnp.where(rejected, reach / 4, jnp.minimum(2 * reach, 1))
 

@@ -40,8 +40,8 @@ def test_wrappers_change_nothing():
     wrapped = optax.MultiSteps(optax.apply_if_finite(optax.chain(injected, optax.identity()), 3), 2)
     actual, state, _ = train(MODEL, wrapped, params, batch, 6)
     expected, plain, _ = train(MODEL, natgrad.natural_gradient(MODEL, batch, 0.5), params, batch, 3)
-    np.testing.assert_allclose(
-        *(flatten((p, natgrad.diagnostics(s))) for p, s in ((actual, state), (expected, plain))), atol=1e-9
+    np.testing.assert_allclose(  # MultiSteps accumulates in float32
+        *(flatten((p, natgrad.diagnostics(s))) for p, s in ((actual, state), (expected, plain))), atol=1e-6
     )
 
 
