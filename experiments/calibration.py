@@ -12,7 +12,7 @@ from scipy import special
 import natgrad
 from experiments.common import RESULTS, write_record
 from natgrad import inference
-from natgrad.continual import load_dataset
+from natgrad.continual.datasets import load_dataset
 from natgrad.continual.style import figure, save_figure
 from natgrad.likelihoods import Categorical
 

@@ -26,7 +26,7 @@ BUDGETS: dict[str, dict[str, dict[str, tuple[int, ...]]]] = {
         "cnn": {"adam": (2400,), "kfac-jax": (10,), "natgrad": (1200,)},
         "transformer": {"adam": (1000,), "kfac-jax": (250,), "natgrad": (500,)},
         "poisson": {"adam": (10000,), "kfac-jax": (1000,), "natgrad": (200,)},
-        "logistic": {"adam": (10000,), "kfac-jax": (200,), "natgrad": (50,)},
+        "logistic": {"adam": (10000,), "kfac-jax": (1000,), "natgrad": (50,)},
     },
     "gpu": {
         "autoencoder": {
@@ -39,7 +39,7 @@ BUDGETS: dict[str, dict[str, dict[str, tuple[int, ...]]]] = {
         "cnn": {"adam": (2000,), "kfac-jax": (500,), "natgrad": (500, 1000)},
         "transformer": {"adam": (1400,), "kfac-jax": (350,), "natgrad": (350, 700)},
         "poisson": {"adam": (20000,), "kfac-jax": (1000,), "natgrad": (400,)},
-        "logistic": {"adam": (10000,), "kfac-jax": (200,), "natgrad": (50,)},
+        "logistic": {"adam": (10000,), "kfac-jax": (1000,), "natgrad": (50,)},
     },
 }
 
@@ -109,7 +109,7 @@ def benchmark(
 ) -> list[str]:
     """`complete` every pair, each in a fresh process. Return a line about each one that crashed."""
     if "kfac-jax" in optimizers and importlib.util.find_spec("kfac_jax") is None:
-        print("kfac_jax cannot be imported, so its runs are left out.")
+        print("kfac_jax is not installed, so its runs are left out.")
         optimizers = [name for name in optimizers if name != "kfac-jax"]
     pairs = [(problem, optimizer) for problem in problems for optimizer in optimizers]
     if redo:

@@ -1,5 +1,6 @@
 """An optimizer on a problem: compiled once, then run at any budget, seed and rate."""
 
+import importlib
 import re
 import time
 from collections.abc import Callable
@@ -45,9 +46,12 @@ class Trainer:
                 self.begin, self.advance = self._compile(params)
                 self.compile_seconds = time.perf_counter() - start
                 return
+            importlib.import_module("kfac_jax")  # a broken install is a crash, and no result
             try:
                 self.begin, self.advance, self.compile_seconds = compile_kfac(task, self.train, params)
             except Exception as error:  # That it cannot run a model is a result.
+                if "RESOURCE_EXHAUSTED" in str(error):
+                    raise
                 reason = f"{type(error).__name__}: {error}".splitlines()[0]
                 self.failure = re.sub(r"(/[\w.-]+){2,}", "…", reason)[:200]
 

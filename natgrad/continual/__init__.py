@@ -1,6 +1,5 @@
 """Continual learning: task streams, methods, the runner, its records and its figures."""
 
-from natgrad.continual.datasets import load_dataset, load_file
 from natgrad.continual.methods import Method
 from natgrad.continual.networks import Network
 from natgrad.continual.plots import plot
@@ -10,16 +9,4 @@ from natgrad.continual.settings import Settings
 from natgrad.continual.streams import Task
 from natgrad.continual.summary import summarize
 
-__all__ = [
-    "Method",
-    "Network",
-    "Record",
-    "Settings",
-    "Task",
-    "load_dataset",
-    "load_file",
-    "plot",
-    "read_record",
-    "run",
-    "summarize",
-]
+__all__ = ["Method", "Network", "Record", "Settings", "Task", "plot", "read_record", "run", "summarize"]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.checks import all_finite
+from natgrad.checks import Scalar, all_finite
 from natgrad.estimation.plan import find_layers
 from natgrad.estimation.sums import batch_sums
 from natgrad.operators import blocks as algebra
@@ -32,7 +32,7 @@ class Curvature(NamedTuple):
 class Preconditioner:
     """(F + penalty's curvature + damping·I)⁻¹, for "diagonal", "kfac" or "ekfac"."""
 
-    def __init__(self, problem: Problem, structure: str, max_factor_size: int, tilt: float = 1.0) -> None:
+    def __init__(self, problem: Problem, structure: str, max_factor_size: int, tilt: Scalar = 1.0) -> None:
         self.problem, self.structure, self.tilt = problem, structure, tilt
         self.layers = find_layers(problem.examples, max_factor_size)[0]
         self.blocks = [] if structure == "diagonal" else [layer.block for layer in self.layers]

@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 
 from natgrad import sharding
+from natgrad.checks import Scalar
 from natgrad.operators.blocks import Pair, each_matrix, times, trace_of
 
 
-def damped_inverses(pairs: Sequence[Pair], damping: Array, tilt: float, mesh: Any) -> tuple[Pair, ...]:
+def damped_inverses(pairs: Sequence[Pair], damping: Array, tilt: Scalar, mesh: Any) -> tuple[Pair, ...]:
     """(A + π·√d·I)⁻¹ and (G + √d/π·I)⁻¹, where (π·tilt)² is the ratio of the factors' mean eigenvalues.
 
     The factors are scaled to a mean eigenvalue of 1 first, so that the block is s·A ⊗ G, and their dampings

@@ -30,6 +30,8 @@ class Problem:
         examples: The model on one example. A model that mixes rows sees its whole batch as one.
         rows: The batch, as `examples` takes it.
         hessian: The penalty's curvature, or None.
+        fingerprint: A number that changes when that curvature does.
+        penalised: Whether there is a penalty that is not zero.
         valid: Whether the batch's targets and weights are.
     """
 
@@ -50,7 +52,8 @@ class Problem:
         self.examples = examples
         faults = data_faults(model.likelihood, jnp.zeros_like(self.outputs), batch) | weight_fault(batch)
         self.valid = ~jnp.array(list(faults.values()), bool).any()
-        self.hessian = None
+        self.hessian, self.fingerprint = None, self._fingerprint()
+        self.penalised = self.fingerprint != 0
         if penalty is not None:
             self.hessian = ewc.curvature(penalty)
             self.hessian.space.require(self.space, _OWN_PART if isinstance(model.apply, _Part) else ewc.GROW)
@@ -86,20 +89,16 @@ class Problem:
             return [jnp.zeros_like(x) for x in v]
         return [x.astype(self.dtype) for x in jax.tree.leaves(self.hessian.matvec(self.space.unflatten(v)))]
 
-    def fingerprint(self) -> Array:
-        """A number that changes when the penalty's curvature does."""
-        if self.penalty is None:
-            return jnp.zeros((), self.dtype)
-
+    def _fingerprint(self) -> Array:
         def digest(x: Array) -> Array:
             x = jnp.diagonal(x, axis1=1, axis2=2) if x.ndim == 3 and x.shape[1] == x.shape[2] else x
             return jnp.abs(x).ravel() @ jnp.linspace(1, 2, x.size, dtype=x.dtype)
 
         parts = (
-            t.strength * digest(x)
-            for t in self.penalty.terms
-            for x in jax.tree.leaves(t.fisher)
-            if is_float(x)
+            term.strength * digest(x)
+            for term in (() if self.penalty is None else self.penalty.terms)
+            for path, x in jax.tree.leaves_with_path(term.fisher)
+            if is_float(x) and path[-1] != jax.tree_util.GetAttrKey("count")  # a large count hides the rest
         )
         return jnp.asarray(sum(parts), self.dtype)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.estimation.estimators import transposed_root
-from natgrad.likelihoods import Gaussian, Laplace
+from natgrad.likelihoods import Gaussian, HeteroscedasticGaussian, Laplace
 from natgrad.model import Batch, map_rows, output_loss, row_count, weighted_mean
 from natgrad.operators.space import Leaves, inner
 from natgrad.optimizer.problem import Problem, Tangent
@@ -46,8 +46,8 @@ class QuadraticModel:
         )
         self.batch, self.outputs = self.tangent.batch, self.tangent.outputs
         # With a penalty, more momentum measured worse: it forgets more.
-        greedy = exact or problem.hessian is not None
-        self.sacrifice = 0.0 if greedy else jnp.clip((step - 30) / 60, 0, 1).astype(problem.dtype) / 2
+        ramp = jnp.clip((step - 30) / 60, 0, 1).astype(problem.dtype)
+        self.sacrifice = 0.0 if exact else jnp.where(problem.penalised, 0, ramp / 2)
 
     def step(
         self,
@@ -86,10 +86,11 @@ class QuadraticModel:
         if rate is None and self.capped:
             # A confidently wrong example has a large gradient and no curvature, so m would trust any step.
             squares = (c[0] * changes[0] + c[1] * changes[1]) ** 2
-            mean = weighted_mean(squares, weights) / math.prod(
-                squares.shape[1 if weights is None else weights.ndim :]
-            )
-            limits.append(_OUTPUT_CAP * mean.astype(dtype) ** -0.5)
+            total = weighted_mean(squares, weights).astype(dtype)
+            if isinstance(problem.model.likelihood, HeteroscedasticGaussian):
+                total = c @ fisher @ c  # the mean in units of its predicted scale
+            entries = math.prod(squares.shape[1 if weights is None else weights.ndim :])
+            limits.append(_OUTPUT_CAP * (total / entries) ** -0.5)
         if max_kl is not None:
             limits.append(jnp.sqrt(2 * max_kl / jnp.maximum(c @ fisher @ c, jnp.finfo(dtype).tiny)))
         c *= reach * jnp.array(limits).min()
@@ -120,10 +121,11 @@ class QuadraticModel:
         return bent._replace(rate=step.rate, momentum=step.momentum, predicted=step.predicted)
 
     def reduction_ratio(self, step: Step) -> tuple[Array, Array]:
-        """The objective's actual change over the predicted one, and whether rounding lets it mean anything.
+        """The objective's actual change over the predicted one, and whether a fall was predicted.
 
         Only the loss's departure from its tangent is measured. So whatever else the user's gradient holds
-        (weight decay, other micro-batches) counts as a linear term.
+        (weight decay, other micro-batches) counts as a linear term. A step too small for rounding to show
+        counts as a success, or a high damping would keep every later step as small.
         """
 
         def loss(outputs: Array) -> Array:
@@ -132,11 +134,10 @@ class QuadraticModel:
         before, slope = jax.value_and_grad(loss)(self.outputs)
         after = loss(self.tangent.after(step.delta))
         actual = (after - before - (slope * step.change).sum()).astype(self.problem.dtype) + step.known
-        rounding = max(16 * float(jnp.finfo(before.dtype).eps), self.problem.examples.eps / 16) * jnp.abs(
-            before
-        )
-        measurable = (step.predicted < 0) & ~((jnp.abs(actual) <= rounding) & (-step.predicted <= rounding))
-        return jnp.nan_to_num(actual / step.predicted, nan=-1.0).clip(-1e3, 1e3), measurable
+        eps = max(16 * float(jnp.finfo(before.dtype).eps), self.problem.examples.eps / 16)
+        hidden = jnp.maximum(jnp.abs(actual), -step.predicted) <= eps * jnp.abs(before)
+        ratio = jnp.nan_to_num(actual / step.predicted, nan=-1.0).clip(-1e3, 1e3)
+        return jnp.where(hidden & jnp.isfinite(before), 1, ratio), step.predicted < 0
 
 
 def _gram(vectors: list[Leaves]) -> Array:

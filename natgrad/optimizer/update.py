@@ -87,14 +87,13 @@ def _update(
     damping = report.damping if settings.damping is None else settings.damping
     gradient = problem.gradient(grads)
     healthy = problem.valid & all_finite(problem.packed(gradient))
-    fingerprint = problem.fingerprint()
-    changed = fingerprint != state.fingerprint
+    changed = problem.fingerprint != state.fingerprint
 
     total = damping + problem.weight_decay
     if method.exact:
         inverse = exact_inverse(problem, total)
     else:
-        tilt = rules.AUTOMATIC_TILT if settings.damping is None and penalty is None else 1.0
+        tilt = jnp.where(problem.penalised | (settings.damping is not None), 1.0, rules.AUTOMATIC_TILT)
         preconditioner = Preconditioner(problem, method.structure, method.max_factor_size, tilt)
         curvature = preconditioner.refresh(
             state.curvature, state.step - report.skipped, total, healthy, changed
@@ -102,7 +101,7 @@ def _update(
         state = state._replace(curvature=curvature)
         inverse = functools.partial(preconditioner.apply, curvature, damping=total)
 
-    new = state._replace(fingerprint=fingerprint, diagnostics=report._replace(damping=damping))
+    new = state._replace(fingerprint=problem.fingerprint, diagnostics=report._replace(damping=damping))
     if method.direction_only:
         delta = inverse(gradient)
         norm = jnp.sqrt(inner(problem.packed(delta), problem.packed(delta)))

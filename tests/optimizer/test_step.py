@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import natgrad
-from natgrad.likelihoods import Gaussian
+from natgrad.likelihoods import Gaussian, HeteroscedasticGaussian
 from natgrad.operators import Diagonal
 from natgrad.optimizer.curvature import when
 from tests import oracle
@@ -151,3 +151,43 @@ def test_under_vmap_a_change_runs_only_when_some_lane_is_due():
     jax.effects_barrier()
     assert not calls
     assert lanes(np.array([False, True]), np.zeros(2)).tolist() == [0, 1]
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("structure", ["kfac", "dense"])
+def test_steps_too_small_to_measure_still_lower_the_damping(structure):
+    x = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32) * np.float32([1, 0.5, 0.1, 0.03])
+    batch = (x, x.sum(1) / 1000)
+    tx = natgrad.natural_gradient(LINEAR, batch, structure=structure)
+    np.testing.assert_allclose(1000 * train(LINEAR, tx, jnp.zeros(4), batch, 150)[0], 1, atol=0.02)
+
+
+def test_a_predicted_scale_does_not_cap_a_mean_that_has_units():
+    y = 1000 + np.random.default_rng(0).normal(size=50)
+    model = natgrad.Model(lambda w, x: x * w, HeteroscedasticGaussian())
+    tx = natgrad.natural_gradient(model, (np.ones((50, 1)), y), structure="dense")
+    w = train(model, tx, jnp.zeros(2), (np.ones((50, 1)), y), 300)[0]
+    np.testing.assert_allclose(w, [y.mean(), np.log(y.std())], atol=1e-6)
+
+
+def test_a_penalty_of_strength_zero_is_plain_training():
+    params, batch = problem()
+    tx = natgrad.natural_gradient(MODEL, batch, 0.1)
+    penalty = natgrad.EWC(natgrad.fisher(MODEL, params, batch, structure="kfac"), params, 0.0)
+    actual, expected = (train(MODEL, tx, params, batch, 40, penalty=p)[0] for p in (penalty, None))
+    np.testing.assert_allclose(flatten(actual), flatten(expected), atol=1e-6)
+
+
+def test_a_lane_of_vmap_trains_as_it_would_alone():
+    params, batch = problem()
+    tx = natgrad.natural_gradient(MODEL, batch, structure="diagonal")
+
+    def run(bad):  # a skipped step puts the lanes' refreshes out of phase
+        def spoilt(step):
+            return batch._replace(inputs=jnp.where(step == bad, jnp.nan, batch.inputs))
+
+        step = stepper(MODEL, tx)
+        return jax.lax.fori_loop(0, 22, lambda i, c: step(*c, spoilt(i))[:2], (params, tx.init(params)))[0]
+
+    bad = jnp.array([3, 99])
+    np.testing.assert_allclose(flatten(jax.vmap(run)(bad)), flatten(jax.lax.map(run, bad)), atol=1e-7)
