@@ -2,6 +2,7 @@
 
 Each experiment works in a folder of its own under --runs, and never repeats a run that the folder holds.
 So it can be interrupted, run for a few methods at a time, and run again with more seeds or a wider grid.
+A new folder starts from the published record; --overwrite runs afresh.
 """
 
 import argparse
@@ -58,6 +59,9 @@ def main(
         (settings, methods, seeds, figure), out = experiments[name], flags.runs / name
         chosen = [method for method in methods if method.name in (flags.methods or [method.name])]
         seeds = seeds if flags.seeds is None else flags.seeds
+        if not out.exists() and (published := flags.results / f"{name}.json").exists():
+            out.mkdir(parents=True)
+            shutil.copyfile(published, out / "record.json")
         record = run(
             settings, chosen, seeds=seeds, data_dir=flags.data_dir, out=out, overwrite=flags.overwrite
         )

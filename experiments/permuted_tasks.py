@@ -6,13 +6,13 @@ python -m experiments.permuted_tasks permuted_mnist_10 permuted_mnist_50
 from experiments.continual import Experiment, main
 from natgrad.continual import Method, Settings
 
-PERMUTED = {"dataset": "mnist", "stream": "permuted", "scenario": "domain", "sweep_fraction": 0.5}
+PERMUTED = {"dataset": "mnist", "stream": "permuted", "scenario": "domain", "sweep_fraction": 0.25}
 SMALL = {"hidden": (100, 100), "steps": 2000, "fisher_rows": 10_000, **PERMUTED}
 DECAY = {"rate": 2e-3, "schedule": "linear", "fresh": True}  # for every Adam run on the small network
 
 EXPERIMENTS = {
     "permuted_mnist_10": Experiment(
-        Settings(tasks=10, **SMALL | {"sweep_fraction": 0.25}),
+        Settings(tasks=10, **SMALL),
         [
             Method("sgd", rate=(0.01, 0.03, 0.1, 0.3)),
             Method("adam", **DECAY | {"rate": (2e-5, 6e-5, 2e-4, 6e-4, 2e-3, 6e-3)}),

@@ -7,13 +7,12 @@ from experiments.continual import Experiment, logits, main, powers
 from natgrad.continual import Method, Settings
 
 PUBLISHED_STRENGTH = {"task": 1e5, "domain": 1e10, "class": 1e9}
-# The exponent of ten at which each grid of eight strengths starts. Natural gradient's are twice as fine.
-LOWEST = {
-    ("mnist", "task"): {"ewc": 2, "kfac": 0, "ng": 1, "logits": -1},
-    ("mnist", "domain"): {"ewc": 4, "kfac": 1, "ng": 2.5, "logits": 0.5},
-    ("mnist", "class"): {"ewc": 5, "kfac": 2, "ng": 5, "logits": 0.5},
-    ("fashion-mnist", "domain"): {"ewc": 3, "kfac": 0, "ng": 2, "logits": 0.5},
-    ("fashion-mnist", "class"): {"ewc": 4, "kfac": 2, "ng": 4.5, "logits": 0.5},
+GRIDS = {  # of the strength, as the first and last exponent of ten
+    ("mnist", "task"): {"ewc": (3, 7), "kfac": (1, 5), "ng": (1, 5), "logits": (-1, 3)},
+    ("mnist", "domain"): {"ewc": (6, 10), "kfac": (3, 7), "ng": (3, 6), "logits": (1, 3)},
+    ("mnist", "class"): {"ewc": (7, 11), "kfac": (4, 8), "ng": (5, 8), "logits": (1, 3)},
+    ("fashion-mnist", "domain"): {"ewc": (4, 8), "kfac": (2, 6), "ng": (2, 6), "logits": (0, 4)},
+    ("fashion-mnist", "class"): {"ewc": (5, 9), "kfac": (3, 7), "ng": (4, 8), "logits": (0, 4)},
 }
 
 
@@ -25,12 +24,12 @@ def split(dataset: str, scenario: str) -> Experiment:
         hidden=(400, 400),
         steps=2000,
         refit=True,
+        sweep_fraction=0.25,
         curve_points=4,
     )
-    steps = {"ewc": 1, "kfac": 1, "ng": 0.5, "logits": 0.5}
-    grids = {k: powers(low, low + 7 * steps[k], steps[k]) for k, low in LOWEST[dataset, scenario].items()}
+    grids = {name: powers(*ends) for name, ends in GRIDS[dataset, scenario].items()}
     methods = [
-        Method("adam", rate=powers(-5.5, -2, 0.5)),
+        Method("adam", rate=powers(-6, -2)),
         Method("adam", "ewc", strength=grids["ewc"]),
         Method("adam", "kfac-ewc", strength=grids["kfac"]),
         Method("ng", "kfac-ewc", strength=grids["ng"]),
@@ -39,10 +38,10 @@ def split(dataset: str, scenario: str) -> Experiment:
     if dataset == "mnist":
         published = PUBLISHED_STRENGTH[scenario]
         methods = [
-            Method("sgd", rate=powers(-3.5, 0, 0.5)),
+            Method("sgd", rate=powers(-4, 0)),
             methods[0],
             Method("ng"),
-            Method("adam", "l2", strength=powers(-5, 2)),
+            Method("adam", "l2", strength=powers(-3, 1)),
             Method("adam", "ewc", name="published-ewc", strength=published, online=False),
             *methods[1:],
             Method("adam", joint=True),
@@ -50,7 +49,7 @@ def split(dataset: str, scenario: str) -> Experiment:
     return Experiment(settings, methods)
 
 
-EXPERIMENTS = {f"split_{data.split('-')[0]}_{scenario}": split(data, scenario) for data, scenario in LOWEST}
+EXPERIMENTS = {f"split_{data.split('-')[0]}_{scenario}": split(data, scenario) for data, scenario in GRIDS}
 
 if __name__ == "__main__":
     main(EXPERIMENTS, __doc__)
