@@ -6,6 +6,7 @@ A new folder starts from the published record; --overwrite runs afresh.
 """
 
 import argparse
+import dataclasses
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -46,6 +47,7 @@ def main(
     parser.add_argument("names", nargs="+", choices=list(experiments))
     parser.add_argument("--methods", nargs="+", help="only these")
     parser.add_argument("--seeds", type=int, help="final runs of each method")
+    parser.add_argument("--sweep-fraction", type=float, help="shorten the sweeps; 0.25 suits a CPU")
     parser.add_argument("--data-dir", type=Path, help="the data set's files, in the place of a download")
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="the working folder")
     parser.add_argument("--results", type=Path, default=RESULTS)
@@ -57,6 +59,8 @@ def main(
             parser.error(f"{name} has the methods {known}, not {sorted(unknown)}")
     for name in flags.names:
         (settings, methods, seeds, figure), out = experiments[name], flags.runs / name
+        if flags.sweep_fraction is not None:
+            settings = dataclasses.replace(settings, sweep_fraction=flags.sweep_fraction)
         chosen = [method for method in methods if method.name in (flags.methods or [method.name])]
         seeds = seeds if flags.seeds is None else flags.seeds
         if not out.exists() and (published := flags.results / f"{name}.json").exists():

@@ -7,10 +7,11 @@ from experiments.continual import Experiment, logits, main, powers
 from natgrad.continual import Method, Settings
 
 PUBLISHED_STRENGTH = {"task": 1e5, "domain": 1e10, "class": 1e9}
-GRIDS = {  # of the strength, as the first and last exponent of ten
-    ("mnist", "task"): {"ewc": (3, 7), "kfac": (1, 5), "ng": (1, 5), "logits": (-1, 3)},
-    ("mnist", "domain"): {"ewc": (6, 10), "kfac": (3, 7), "ng": (3, 6), "logits": (1, 3)},
-    ("mnist", "class"): {"ewc": (7, 11), "kfac": (4, 8), "ng": (5, 8), "logits": (1, 3)},
+# The grids of the strength: the first and last exponent of ten, and the step.
+GRIDS: dict[tuple[str, str], dict[str, tuple[float, ...]]] = {
+    ("mnist", "task"): {"ewc": (4, 8), "kfac": (1, 5), "ng": (1, 5), "logits": (-1, 3)},
+    ("mnist", "domain"): {"ewc": (7, 11), "kfac": (3, 7), "ng": (3, 7), "logits": (0, 4)},
+    ("mnist", "class"): {"ewc": (7, 11), "kfac": (4, 8), "ng": (4.5, 9, 0.5), "logits": (0, 4.5, 0.5)},
     ("fashion-mnist", "domain"): {"ewc": (4, 8), "kfac": (2, 6), "ng": (2, 6), "logits": (0, 4)},
     ("fashion-mnist", "class"): {"ewc": (5, 9), "kfac": (3, 7), "ng": (4, 8), "logits": (0, 4)},
 }
@@ -24,12 +25,11 @@ def split(dataset: str, scenario: str) -> Experiment:
         hidden=(400, 400),
         steps=2000,
         refit=True,
-        sweep_fraction=0.25,
         curve_points=4,
     )
     grids = {name: powers(*ends) for name, ends in GRIDS[dataset, scenario].items()}
     methods = [
-        Method("adam", rate=powers(-6, -2)),
+        Method("adam", rate=powers(-7, -3)),
         Method("adam", "ewc", strength=grids["ewc"]),
         Method("adam", "kfac-ewc", strength=grids["kfac"]),
         Method("ng", "kfac-ewc", strength=grids["ng"]),
@@ -38,10 +38,10 @@ def split(dataset: str, scenario: str) -> Experiment:
     if dataset == "mnist":
         published = PUBLISHED_STRENGTH[scenario]
         methods = [
-            Method("sgd", rate=powers(-4, 0)),
+            Method("sgd", rate=powers(-5, -1)),
             methods[0],
             Method("ng"),
-            Method("adam", "l2", strength=powers(-3, 1)),
+            Method("adam", "l2", strength=powers(-2, 2)),
             Method("adam", "ewc", name="published-ewc", strength=published, online=False),
             *methods[1:],
             Method("adam", joint=True),

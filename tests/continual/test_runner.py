@@ -54,7 +54,8 @@ def numbers(record):
 def test_ewc_with_momentum_equals_a_numpy_implementation(online, fresh, schedule):
     # A batch is a whole epoch, so the order of the rows cannot matter.
     options = {"online": online, "fresh": fresh, "schedule": schedule, "options": {"momentum": 0.5}}
-    (result,) = go([Method("sgd", "ewc", rate=0.3, strength=4, **options)]).runs
+    with jax.default_matmul_precision("highest"):  # a GPU trains in TF32
+        (result,) = go([Method("sgd", "ewc", rate=0.3, strength=4, **options)]).runs
     stream = Stream(SMALL, TASKS, None)
     rows, w, velocity, terms = stream.draw(0), np.zeros((4, 3)), 0, []
     for task in range(3):
