@@ -12,7 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+import pytest
 
 from natgrad import Batch, Model, likelihoods
 
@@ -81,7 +81,13 @@ def linen(body, inputs, *args, **options):
     return plain(Net().apply, jax.eval_shape(Net().init, jax.random.key(0), inputs), inputs, *args, **options)
 
 
+def import_nnx():
+    """NNX reads JAX's private modules, so a new JAX can break it until Flax follows."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 def from_nnx(build, forward, inputs, *args, **options):
+    nnx = import_nnx()
     graph, shapes = nnx.split(nnx.eval_shape(lambda: nnx.Dict(build(nnx.Rngs(0)))))
     return plain(lambda p, x: forward(nnx.merge(graph, p), x), shapes, inputs, *args, **options)
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.builders import import_nnx
+
 ROOT = Path(__file__).parents[1]
 PAGES = {
     str(p.relative_to(ROOT)): p.read_text("utf-8")
@@ -18,6 +20,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
     for block in re.findall(r"^```python\n(.*?)^```", PAGES[page], re.S | re.M):
+        if "import nnx" in block:
+            import_nnx()
         exec(compile(block, page, "exec"), namespace)
     assert len(namespace) > 2
 

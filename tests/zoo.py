@@ -9,7 +9,6 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from natgrad import likelihoods as lik
 from tests.builders import (
@@ -21,6 +20,7 @@ from tests.builders import (
     equinox,
     flat,
     from_nnx,
+    import_nnx,
     layer,
     linen,
     normal,
@@ -251,6 +251,8 @@ def linen_batch_norm():
 
 @register
 def nnx_mlp():
+    nnx = import_nnx()
+
     def build(rngs):
         first, last = nnx.Linear(4, 3, rngs=rngs), nnx.Linear(3, 2, rngs=rngs)
         return {"first": first, "norm": nnx.LayerNorm(3, rngs=rngs), "last": last}
@@ -263,6 +265,8 @@ def nnx_mlp():
 
 @register
 def nnx_cnn():
+    nnx = import_nnx()
+
     def build(rngs):
         return {"conv": nnx.Conv(2, 3, (2, 2), strides=2, rngs=rngs), "last": nnx.Linear(3, 2, rngs=rngs)}
 
@@ -271,6 +275,8 @@ def nnx_cnn():
 
 @register
 def nnx_attention():
+    nnx = import_nnx()
+
     def build(rngs):
         # With no dropout rate, NNX takes the softmax in float32 whatever the inputs' type.
         options = {"dropout_rate": 0.1, "deterministic": True, "decode": False, "keep_rngs": False}
@@ -282,6 +288,8 @@ def nnx_attention():
 
 @register
 def nnx_lora():
+    nnx = import_nnx()
+
     def build(rngs):
         return {"adapted": nnx.LoRALinear(4, 3, lora_rank=2, rngs=rngs)}
 

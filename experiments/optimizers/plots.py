@@ -60,4 +60,4 @@ def _panel(ax: Any, groups: list[Group], x: str) -> None:
         ax.yaxis.set_major_formatter("{x:g}")
         ax.yaxis.set_minor_formatter(NullFormatter())
     else:  # The first evaluations would flatten the part in which the optimizers differ.
-        ax.set_ylim(0.95 * min(ends), max(1.6 * min(ends), 1.05 * max(ends)))
+        ax.set_ylim(0.95 * min(ends), 1.6 * min(ends))
