@@ -24,7 +24,7 @@ BUDGETS: dict[str, dict[str, dict[str, tuple[int, ...]]]] = {
     "cpu": {
         "autoencoder": {"adam": (2000,), "kfac-jax": (500,), "natgrad": (250, 300, 500)},
         "cnn": {"adam": (2400,), "kfac-jax": (10,), "natgrad": (1200,)},
-        "transformer": {"adam": (1000,), "kfac-jax": (250,), "natgrad": (500,)},
+        "transformer": {"adam": (1000,), "kfac-jax": (250,), "natgrad": (500, 650)},
         "poisson": {"adam": (10000,), "kfac-jax": (1000,), "natgrad": (200,)},
         "logistic": {"adam": (10000,), "kfac-jax": (1000,), "natgrad": (50,)},
     },
