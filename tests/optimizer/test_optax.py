@@ -37,11 +37,12 @@ def test_a_partition_equals_a_model_of_that_part():
 def test_wrappers_change_nothing():
     params, batch = problem()
     injected = optax.inject_hyperparams(natgrad.natural_gradient)(MODEL, batch, learning_rate=0.5)
-    wrapped = optax.MultiSteps(optax.apply_if_finite(optax.chain(injected, optax.identity()), 3), 2)
+    guarded = optax.apply_if_finite(optax.chain(injected, optax.identity()), 3)
+    wrapped = optax.MultiSteps(guarded, 2, accumulator_dtype=float)  # its default rounds to float32
     actual, state, _ = train(MODEL, wrapped, params, batch, 6)
     expected, plain, _ = train(MODEL, natgrad.natural_gradient(MODEL, batch, 0.5), params, batch, 3)
-    np.testing.assert_allclose(  # MultiSteps accumulates in float32
-        *(flatten((p, natgrad.diagnostics(s))) for p, s in ((actual, state), (expected, plain))), atol=1e-6
+    np.testing.assert_allclose(
+        *(flatten((p, natgrad.diagnostics(s))) for p, s in ((actual, state), (expected, plain))), atol=1e-9
     )
 
 
