@@ -31,10 +31,10 @@ BUDGETS: dict[str, dict[str, dict[str, tuple[int, ...]]]] = {
     "gpu": {
         "autoencoder": {
             "sgd": (8000,),
-            "adam": (6000, 9000),
-            "muon": (1000, 1500),
-            "kfac-jax": (500, 1100),
-            "natgrad": (400, 600, 1000),
+            "adam": (4000, 8000, 16000),
+            "muon": (1000, 2000, 4000),
+            "kfac-jax": (500, 1000, 2000),
+            "natgrad": (500, 1000, 2000),
         },
         "cnn": {"adam": (2000,), "kfac-jax": (500,), "natgrad": (500, 1000)},
         "transformer": {"adam": (1400,), "kfac-jax": (350,), "natgrad": (350, 700)},
