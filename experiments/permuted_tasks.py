@@ -30,7 +30,7 @@ EXPERIMENTS = {
             Method("adam", **DECAY | {"rate": (2e-6, 6e-6, 2e-5, 6e-5, 2e-4)}),
             Method("adam", "ewc", strength=(0.3, 1, 3, 10, 30), **DECAY),
             Method("adam", "kfac-ewc", strength=(0.3, 1, 2, 4, 10), **DECAY),
-            Method("ng", "kfac-ewc", strength=(0.3, 1, 2, 4, 10), steps=1000),
+            Method("ng", "kfac-ewc", strength=(0.3, 1, 2, 4, 10)),
         ],
         seeds=3,
     ),

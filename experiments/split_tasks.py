@@ -32,7 +32,7 @@ def split(dataset: str, scenario: str) -> Experiment:
         Method("adam", rate=powers(-7, -3)),
         Method("adam", "ewc", strength=grids["ewc"]),
         Method("adam", "kfac-ewc", strength=grids["kfac"]),
-        Method("ng", "kfac-ewc", strength=grids["ng"]),
+        Method("ng", "kfac-ewc", strength=grids["ng"], steps=250),
         Method("ng", logits, strength=grids["logits"]),
     ]
     if dataset == "mnist":
@@ -40,7 +40,7 @@ def split(dataset: str, scenario: str) -> Experiment:
         methods = [
             Method("sgd", rate=powers(-5, -1)),
             methods[0],
-            Method("ng"),
+            Method("ng", steps=250),
             Method("adam", "l2", strength=powers(-2, 2)),
             Method("adam", "ewc", name="published-ewc", strength=published, online=False),
             *methods[1:],

@@ -65,6 +65,7 @@ class Method:
         fresh: Start each task with a new optimizer state, the default for natural gradient alone.
         online: Keep one consolidated term. False keeps one term and one anchor a task.
         estimator: That of the penalty's Fisher.
+        loss: "squared" fits the outputs to one-hot targets, under a Gaussian likelihood. So does the Fisher.
         joint: Train on all tasks at once, for as many steps as they would take in turn.
         options: Further keywords for the optimizer, such as `momentum`.
     """
@@ -81,6 +82,7 @@ class Method:
     fresh: bool | None = None
     online: bool = True
     estimator: Literal["exact", "sampled", "empirical"] = "exact"
+    loss: Literal["cross-entropy", "squared"] = "cross-entropy"
     joint: bool = False
     options: dict[str, bool | int | float | str | None] = field(default_factory=dict)
 

@@ -1,6 +1,7 @@
 """One method's compiled functions. Seed, task, step count, rate, strength and damping are all arguments."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ import natgrad
 from natgrad.continual.methods import Method, importance, make_optimizer
 from natgrad.continual.networks import Network, select_head
 from natgrad.continual.streams import Stream, View, inputs_of
-from natgrad.likelihoods import Categorical
+from natgrad.likelihoods import Categorical, Gaussian
+from natgrad.optimizer.curvature import when
 
 
 class State(NamedTuple):
@@ -69,16 +71,24 @@ class Trainer:
 
     def __init__(self, learner: Learner, method: Method, width: int) -> None:
         self.learner, self.method, self.width = learner, method, width
+        self.squared = method.loss == "squared"
+        self.model = natgrad.Model(learner.model.apply, Gaussian()) if self.squared else learner.model
         loop = self._loop if width == 1 else jax.vmap(self._loop, (0, 0, 0, None, None, None, None))
         self.loop = jax.jit(loop, donate_argnums=0)
         self.new_optimizer = jax.jit(self._new_optimizer)
 
     def _optimizer(self, pool: Any, lesson: Lesson, values: dict[str, Any]) -> Any:
-        example = self.learner.batch(pool, lesson.view, lesson.rows[0], lesson.tasks[0], self._key(lesson, 0))
-        return make_optimizer(self.method, self.learner.model, example, values)
+        return make_optimizer(self.method, self.model, self._batch(pool, lesson, 0), values)
 
-    def _key(self, lesson: Lesson, step: Any) -> Any:
-        return jax.random.fold_in(lesson.key, step) if self.learner.network.train else None
+    def _batch(self, pool: Any, lesson: Lesson, step: Any) -> natgrad.Batch:
+        key = jax.random.fold_in(lesson.key, step) if self.learner.network.train else None
+        return self._encoded(self.learner.batch(pool, lesson.view, lesson.rows[step], lesson.tasks[step], key))
+
+    def _encoded(self, batch: natgrad.Batch) -> natgrad.Batch:
+        """`batch` with the targets that the method's loss takes."""
+        if not self.squared:
+            return batch
+        return batch._replace(targets=jax.nn.one_hot(batch.targets, self.learner.stream.width))
 
     def _new_optimizer(self, params: Any, pool: Any, lesson: Lesson) -> Any:
         return self._optimizer(pool, lesson, lesson.values).init(params)
@@ -94,16 +104,16 @@ class Trainer:
 
         def step(index: jax.Array, carry: Any) -> Any:
             (params, state), total = carry
-            key = self._key(lesson, index)
-            batch = self.learner.batch(pool, lesson.view, lesson.rows[index], lesson.tasks[index], key)
-            loss, grads = jax.value_and_grad(self.learner.model.loss)(params, batch)
+            batch = self._batch(pool, lesson, index)
+            loss, grads = jax.value_and_grad(self.model.loss)(params, batch)
             left = 1 - (span[0] + index) / span[1] if self.method.schedule == "linear" else 1
             tx = self._optimizer(pool, lesson, lesson.values | {"rate": lesson.values["rate"] * left})
             if self.method.optimizer == "ng":
                 updates, state = tx.update(grads, state, params, batch=batch, penalty=penalty)
             else:
-                if penalty is not None:
-                    grads = jax.tree.map(jnp.add, grads, jax.grad(penalty)(params))
+                if penalty is not None:  # it is zero in the first task, and can cost more than all the rest
+                    pull = functools.partial(jax.grad(penalty), params)
+                    grads = when(lesson.tasks[0] > 0, lambda g: jax.tree.map(jnp.add, g, pull()), grads)
                 updates, state = tx.update(grads, state, params)
             return (optax.apply_updates(params, updates), state), total + loss.astype(jnp.float32)
 
@@ -123,8 +133,8 @@ class Trainer:
         return State(params, self.new_optimizer(params, pool, lesson), tuple(terms))
 
     def _term(self, params: Any, pool: Any, lesson: Lesson, rows: np.ndarray, task: int) -> natgrad.EWC:
-        batches = self.learner.batches(pool, lesson.view, rows, task)
-        fisher = importance(self.method, self.learner.model, params, batches, lesson.key)
+        batches = map(self._encoded, self.learner.batches(pool, lesson.view, rows, task))
+        fisher = importance(self.method, self.model, params, batches, lesson.key)
         return natgrad.EWC(fisher, anchor=params, strength=lesson.values["strength"])
 
     def remember(self, state: State, pool: Any, lesson: Lesson, rows: np.ndarray, task: int) -> State:

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 _MAXIMUM = 1e10
-# Damping the output factor more than the input factor trains faster, but under a penalty it forgets more.
-AUTOMATIC_TILT = 2.5
+AUTOMATIC_TILT = 2.5  # damping the output factor more than the input factor trains faster
 
 
 class Rule(NamedTuple):

@@ -12,12 +12,12 @@ from natgrad.estimation.estimators import transposed_root
 from natgrad.likelihoods import Gaussian, HeteroscedasticGaussian, Laplace
 from natgrad.model import Batch, map_rows, output_loss, row_count, weighted_mean
 from natgrad.operators.space import Leaves, inner
-from natgrad.optimizer.problem import Problem, Tangent
+from natgrad.optimizer.problem import LARGE_BATCH, Problem, Tangent
 
 _OUTPUT_CAP = 0.5  # on the root-mean-square change of the outputs
 _MAX_MOMENTUM = 0.9
 # The products take a quarter of the batch, where that is worth it and leaves enough terms.
-_THINNING, _MIN_TERMS, _MIN_ROWS, _MIN_PARAMETERS = 4, 256, 16, 10_000
+_THINNING, _MIN_ROWS, _MIN_PARAMETERS = 4, 16, 10_000
 
 
 class Step(NamedTuple):
@@ -45,9 +45,8 @@ class QuadraticModel:
             problem, _thinned(problem, step) if self.capped and not exact else problem.batch
         )
         self.batch, self.outputs = self.tangent.batch, self.tangent.outputs
-        # With a penalty, more momentum measured worse: it forgets more.
         ramp = jnp.clip((step - 30) / 60, 0, 1).astype(problem.dtype)
-        self.sacrifice = 0.0 if exact else jnp.where(problem.penalised, 0, ramp / 2)
+        self.sacrifice = 0.0 if exact else jnp.where(problem.bold, ramp / 2, 0)
 
     def step(
         self,
@@ -170,8 +169,7 @@ def _coefficients(hessian: Array, slope: Array, rate: Any, momentum: Any, sacrif
 def _thinned(problem: Problem, step: Array) -> Batch:
     """Every k-th row of the batch, from an offset that moves with the step."""
     batch, n, k = problem.batch, row_count(problem.batch), _THINNING
-    terms = max(n, math.prod(problem.outputs.shape[:-1]))
-    large = terms >= _MIN_TERMS and n >= _MIN_ROWS and problem.space.size >= _MIN_PARAMETERS
+    large = problem.terms >= LARGE_BATCH and n >= _MIN_ROWS and problem.space.size >= _MIN_PARAMETERS
     if not (large and problem.separate and n % k == 0):
         return batch
     offset = step % k

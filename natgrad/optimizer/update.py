@@ -93,7 +93,7 @@ def _update(
     if method.exact:
         inverse = exact_inverse(problem, total)
     else:
-        tilt = jnp.where(problem.penalised | (settings.damping is not None), 1.0, rules.AUTOMATIC_TILT)
+        tilt = jnp.where(problem.bold & (settings.damping is None), rules.AUTOMATIC_TILT, 1.0)
         preconditioner = Preconditioner(problem, method.structure, method.max_factor_size, tilt)
         curvature = preconditioner.refresh(
             state.curvature, state.step - report.skipped, total, healthy, changed
