@@ -8,17 +8,13 @@ A new folder starts from the published record; --overwrite runs afresh.
 import argparse
 import dataclasses
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-import natgrad
 from experiments.common import RESULTS
 from natgrad.continual import Method, Settings, plot, run
-from natgrad.likelihoods import Gaussian
-from natgrad.operators import Operator
 
 
 class Experiment(NamedTuple):
@@ -31,12 +27,6 @@ class Experiment(NamedTuple):
 def powers(low: float, high: float, step: float = 1) -> tuple[float, ...]:
     """10^low to 10^high, to one digit."""
     return tuple(float(f"{10**exponent:.0e}") for exponent in np.arange(low, high + step / 2, step))
-
-
-def logits(model: natgrad.Model, params: Any, batches: Iterable[natgrad.Batch]) -> Operator:
-    """The K-FAC Fisher under a Gaussian likelihood. It holds every logit, however sure the network is."""
-    inputs = (batch._replace(targets=None) for batch in batches)
-    return natgrad.fisher(natgrad.Model(model.apply, Gaussian()), params, inputs, structure="kfac")
 
 
 def main(

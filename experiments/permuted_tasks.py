@@ -31,6 +31,9 @@ EXPERIMENTS = {
             Method("adam", "ewc", strength=(0.3, 1, 3, 10, 30), **DECAY),
             Method("adam", "kfac-ewc", strength=(0.3, 1, 2, 4, 10), **DECAY),
             Method("ng", "kfac-ewc", strength=(0.3, 1, 2, 4, 10)),
+            Method(
+                "ng", "kfac-ewc", name="ng+layered", strength=(1, 2, 4), emphasis={"Dense_1": 3, "Dense_2": 3}
+            ),
         ],
         seeds=3,
     ),

@@ -3,10 +3,14 @@
 python -m experiments.split_tasks split_mnist_task split_mnist_domain split_mnist_class
 """
 
-from experiments.continual import Experiment, logits, main, powers
+from typing import Any
+
+from experiments.continual import Experiment, main, powers
 from natgrad.continual import Method, Settings
 
 PUBLISHED_STRENGTH = {"task": 1e5, "domain": 1e10, "class": 1e9}
+# Under a squared loss the last layer's penalty is exact at λ = 1. The hidden layers need far more.
+LAYERED: dict[str, Any] = {"loss": "squared", "emphasis": {"Dense_0": 1e4, "Dense_1": 1e4}, "steps": 160}
 # The grids of the strength: the first and last exponent of ten, and the step.
 GRIDS: dict[tuple[str, str], dict[str, tuple[float, ...]]] = {
     ("mnist", "task"): {"ewc": (4, 8), "kfac": (1, 5), "ng": (1, 5), "logits": (-1, 3)},
@@ -33,7 +37,7 @@ def split(dataset: str, scenario: str) -> Experiment:
         Method("adam", "ewc", strength=grids["ewc"]),
         Method("adam", "kfac-ewc", strength=grids["kfac"]),
         Method("ng", "kfac-ewc", strength=grids["ng"], steps=250),
-        Method("ng", logits, strength=grids["logits"]),
+        Method("ng", "kfac-ewc", name="ng+layered", strength=(0.3, 1, 3), **LAYERED),
     ]
     if dataset == "mnist":
         published = PUBLISHED_STRENGTH[scenario]

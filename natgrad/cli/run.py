@@ -38,6 +38,8 @@ class Options:
     """A fixed damping for natural gradient. Several values make a sweep."""
     estimator: Literal["exact", "sampled", "empirical"] | None = None
     """That of every penalty's Fisher. Default: exact."""
+    loss: Literal["cross-entropy", "squared"] | None = None
+    """That of every method. Default: cross-entropy."""
     online: bool | None = None
     """False keeps one term a task in every penalty. Default: True."""
     config: Path | None = None
@@ -51,7 +53,7 @@ class Options:
     formats: Formats = ("png",)
     """Those of the figures."""
     side_by_side: int | None = None
-    """Runs under one vmap. Default: up to 8 for first-order methods on an accelerator."""
+    """Runs under one vmap. Default: up to 8 on an accelerator."""
 
 
 def run(arguments: list[str]) -> int:
@@ -100,6 +102,7 @@ def _with_flags(methods: list[Method], options: Options) -> list[Method]:
     """`methods` with each flag applied to those that it concerns."""
     concerns: dict[str, Any] = {
         "rate": lambda method: True,
+        "loss": lambda method: True,
         "strength": lambda method: method.penalty,
         "online": lambda method: method.penalty,
         "estimator": lambda method: method.penalty in ("ewc", "kfac-ewc"),

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import inspect
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, field
 from typing import Annotated, Any, Literal
@@ -59,6 +60,7 @@ class Method:
         name: What tables and figures call it. Default: "optimizer+penalty".
         rate: The learning rate. Default: 0.1 for SGD, 1 for natural gradient, else 1e-3.
         strength: λ. Default: 0.01 for L2, else 10.
+        emphasis: Factors on λ for some layers, each named by a key of the parameters: `{"Dense_0": 100}`.
         damping: A fixed damping for natural gradient. Default: automatic.
         steps: Steps a task. Default: those of the settings, or a quarter of them for natural gradient.
         schedule: "linear" decays the rate to zero in each task, the default for natural gradient alone.
@@ -76,6 +78,7 @@ class Method:
     name: Annotated[str, Field(max_length=100)] = ""
     rate: Annotated[tuple[PositiveFloat, ...], _one_or_many] = ()
     strength: Annotated[tuple[NonNegativeFloat, ...], _one_or_many] = ()
+    emphasis: dict[str, NonNegativeFloat] = field(default_factory=dict)
     damping: Annotated[tuple[PositiveFloat, ...], _one_or_many] = ()
     steps: PositiveInt | None = None
     schedule: Literal["constant", "linear"] | None = None
@@ -92,8 +95,8 @@ class Method:
             if not (named or callable(part) or (kind == "penalty" and part is None)):
                 raise ValueError(f"Unknown {kind} {part!r}: choose from {', '.join(known)}.")
         natural = self.optimizer == "ng"
-        if self.strength and self.penalty is None:
-            raise ValueError("A strength needs a penalty.")
+        if (self.strength or self.emphasis) and self.penalty is None:
+            raise ValueError("A strength needs a penalty, and so does an emphasis.")
         if self.damping and not natural:
             raise ValueError("Only natural gradient (ng) has a damping.")
         if self.joint and (natural or self.penalty is not None):
@@ -154,8 +157,28 @@ def importance(
 ) -> Operator:
     """The operator F of the penalty that protects the task in `batches`."""
     if callable(method.penalty):
-        return method.penalty(model, params, batches)
-    if method.penalty == "l2":
-        return Diagonal.of(jax.tree.map(jnp.ones_like, params))
-    structure = _STRUCTURES[method.penalty]
-    return natgrad.fisher(model, params, batches, structure=structure, estimator=method.estimator, key=key)
+        fisher = method.penalty(model, params, batches)
+    elif method.penalty == "l2":
+        fisher = Diagonal.of(jax.tree.map(jnp.ones_like, params))
+    else:
+        structure = _STRUCTURES[method.penalty]
+        fisher = natgrad.fisher(
+            model, params, batches, structure=structure, estimator=method.estimator, key=key
+        )
+    return fisher.weighted(layer_weights(method, params)) if method.emphasis else fisher
+
+
+def layer_weights(method: Method, params: Any) -> Any:
+    """For each leaf, the product of the emphases of the keys on its path."""
+
+    def keys(path: tuple[Any, ...]) -> list[str]:
+        return [jax.tree_util.keystr((key,), simple=True) for key in path]
+
+    known = sorted({key for path, _ in jax.tree.leaves_with_path(params) for key in keys(path)})
+    if unknown := sorted(set(method.emphasis) - set(known)):
+        raise ValueError(
+            f"The emphasis of {method.name!r} names {unknown}, but the network's keys are {known}."
+        )
+    return jax.tree.map_with_path(
+        lambda path, _: math.prod(method.emphasis.get(k, 1.0) for k in keys(path)), params
+    )

@@ -19,7 +19,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from natgrad.continual.checkpoints import checkpoint_path, checkpoints_of
-from natgrad.continual.methods import Method, as_method, axes, grid, identify
+from natgrad.continual.methods import Method, as_method, axes, grid, identify, layer_weights
 from natgrad.continual.networks import make_network
 from natgrad.continual.records import Record, Run, extend, read_record, write_record
 from natgrad.continual.sequence import Member, learn
@@ -63,6 +63,9 @@ def run(
     stream = Stream(settings or Settings(), tasks, data_dir)
     stream.draw(0)  # refuses empty tasks before anything is written
     learner = Learner(stream, make_network(stream.settings, stream.heads * stream.width, network))
+    for method in chosen:
+        if method.emphasis:
+            layer_weights(method, jax.eval_shape(learner.init, 0))  # refuses unknown layers before any run
     record = Record(
         settings=stream.settings,
         data=stream.name,

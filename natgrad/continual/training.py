@@ -82,7 +82,9 @@ class Trainer:
 
     def _batch(self, pool: Any, lesson: Lesson, step: Any) -> natgrad.Batch:
         key = jax.random.fold_in(lesson.key, step) if self.learner.network.train else None
-        return self._encoded(self.learner.batch(pool, lesson.view, lesson.rows[step], lesson.tasks[step], key))
+        return self._encoded(
+            self.learner.batch(pool, lesson.view, lesson.rows[step], lesson.tasks[step], key)
+        )
 
     def _encoded(self, batch: natgrad.Batch) -> natgrad.Batch:
         """`batch` with the targets that the method's loss takes."""

@@ -101,6 +101,21 @@ class Operator(ABC):
         draw = _compiled("_colour", self, noise, damping)
         return self.space.unflatten(guard(draw, {SINGULAR: ~all_finite(draw)}))
 
+    def weighted(self, weights: PyTree) -> "Operator":
+        """√W·F·√W, for a diagonal W with one number a leaf. It gives each layer an EWC strength of its own.
+
+        `weights` is shaped like the parameters, and one number may stand for a whole subtree.
+        """
+        try:
+            tree = jax.tree.broadcast(weights, self.space.unflatten(self.space.paths))
+        except ValueError as error:
+            raise ValueError(
+                f"weights must be shaped like params, with a number a subtree: {error}"
+            ) from None
+        for path, weight in zip(self.space.paths, jax.tree.leaves(tree), strict=True):
+            require_scalar(f"The weight of params{path}", weight)
+        return self._weighted([jnp.asarray(weight, self.count.dtype) for weight in jax.tree.leaves(tree)])
+
     def __add__(self, other: "Operator") -> "Operator":
         from natgrad.operators.iterative import Sum  # a subclass of this one
 
@@ -140,6 +155,9 @@ class Operator(ABC):
 
     @abstractmethod
     def _scaled(self, factor: Array) -> "Operator": ...
+
+    @abstractmethod
+    def _weighted(self, weights: Leaves) -> "Operator": ...
 
     @abstractmethod
     def _grown(self, space: Space) -> "Operator":

@@ -39,7 +39,12 @@ class Diagonal(Operator):
         return [x / jnp.sqrt(f + damping) for f, x in zip(self.values, noise, strict=True)]
 
     def _scaled(self, factor: Array) -> Operator:
-        return self._with(values=tuple(factor.astype(f.dtype) * f for f in self.values))
+        return self._weighted([factor] * len(self.values))
+
+    def _weighted(self, weights: Leaves) -> Operator:
+        return self._with(
+            values=tuple(w.astype(f.dtype) * f for w, f in zip(weights, self.values, strict=True))
+        )
 
     def _plus(self, other: Operator) -> Operator | None:
         if not isinstance(other, Diagonal):
@@ -95,6 +100,10 @@ class Dense(Operator):
 
     def _scaled(self, factor: Array) -> Operator:
         return self._with(matrix=factor * self.matrix)
+
+    def _weighted(self, weights: Leaves) -> Operator:
+        root = jnp.sqrt(ravel(list(map(jnp.full, self.space.shapes, weights))))
+        return self._with(matrix=jnp.outer(root, root) * self.matrix)
 
     def _plus(self, other: Operator) -> Operator | None:
         if not isinstance(other, Dense):

@@ -46,6 +46,9 @@ class Iterative(Operator):
     def _grown(self, space: Space) -> Operator:
         raise self._refusal("grow")
 
+    def _weighted(self, weights: Leaves) -> Operator:
+        raise self._refusal("weighted")
+
     def _refusal(self, what: str) -> Exception:
         return ValueError(
             f"{what} needs an explicit structure, which a sum that keeps its terms or an implicit operator "
@@ -80,6 +83,9 @@ class Sum(Iterative):
 
     def _scaled(self, factor: Array) -> Operator:
         return self._with(terms=tuple(term._scaled(factor) for term in self.terms))
+
+    def _weighted(self, weights: Leaves) -> Operator:
+        return self._with(terms=tuple(term._weighted(weights) for term in self.terms))
 
     def _grown(self, space: Space) -> Operator:
         return Sum(space, self.count, tuple(term._grown(space) for term in self.terms))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from natgrad.checks import Scalar
+from natgrad.checks import Scalar, guard
 from natgrad.operators import blocks as algebra
 from natgrad.operators.base import Operator, precise, pytree, static
 from natgrad.operators.blocks import Block, Pair, assemble, sandwich, transposed
@@ -50,8 +50,26 @@ class BlockDiagonal(Operator):
     def _on_rest(self, f: Callable[[Array], Array], v: Leaves) -> list[Array | None]:
         return [None if d is None else f(d) * x for d, x in zip(self.rest, v, strict=True)]
 
-    def _scaled_rest(self, factor: Array) -> tuple[Array | None, ...]:
-        return tuple(None if d is None else factor * d for d in self.rest)
+    def _scaled(self, factor: Array) -> Operator:
+        return self._rescaled([factor] * len(self.rest))
+
+    def _weighted(self, weights: Leaves) -> Operator:
+        paths = self.space.paths
+        faults = {
+            f"params{paths[b.weight]} and params{paths[b.bias]} share a Kronecker block, so give them one "
+            "weight.": weights[b.weight] != weights[b.bias]
+            for b in self.blocks
+            if b.bias is not None
+        }
+        return self._rescaled(guard(weights, faults))
+
+    def _rescaled(self, weights: Leaves) -> Operator:
+        """Each block is linear in the last array of its part."""
+        pairs = zip(self.blocks, self.parts, strict=True)
+        return self._with(
+            parts=tuple((*part[:-1], weights[block.weight] * part[-1]) for block, part in pairs),
+            rest=tuple(None if d is None else w * d for w, d in zip(weights, self.rest, strict=True)),
+        )
 
     def _solve(self, v: Leaves, damping: Scalar) -> tuple[Leaves, dict[str, Array]]:
         return self._function(lambda x: 1 / (x + damping), v), {}
@@ -125,9 +143,6 @@ class Kronecker(BlockDiagonal):
         pairs = [(algebra.eigen(a), algebra.eigen(g)) for a, g in self.parts]
         return [(left, right, _outer(a, g)) for (a, left), (g, right) in pairs]
 
-    def _scaled(self, factor: Array) -> Operator:
-        return self._with(parts=tuple((a, factor * g) for a, g in self.parts), rest=self._scaled_rest(factor))
-
     def _part_marginals(self, part: Pair) -> Pair:
         return algebra.marginals_of(*part)
 
@@ -153,10 +168,6 @@ class EigenKronecker(BlockDiagonal):
 
     def _diagonal(self) -> Leaves:
         return assemble(self.blocks, [diagonal_in(part, None, None) for part in self.parts], self.rest)
-
-    def _scaled(self, factor: Array) -> Operator:
-        parts = tuple((left, right, factor * values) for left, right, values in self.parts)
-        return self._with(parts=parts, rest=self._scaled_rest(factor))
 
     def _part_marginals(self, part: Spectrum) -> Pair:
         left, right, values = part

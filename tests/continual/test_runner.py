@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 import natgrad
 from natgrad.continual import Method, Network, Settings, Task, read_record, run, sequence, summarize
@@ -83,6 +83,32 @@ def test_ewc_with_momentum_equals_a_numpy_implementation(online, fresh, schedule
         tests = [(special.softmax(stream.x[test] @ w / t, axis=1), stream.y[test]) for test in rows.test]
         expected = np.mean([natgrad.inference.expected_calibration_error(*test) for test in tests])
         assert (len(errors), errors[-1]) == (3, pytest.approx(expected, abs=1e-4))
+
+
+def test_a_linear_model_under_the_squared_loss_ends_at_the_least_squares_fit_of_all_tasks():
+    (result,) = go([Method("ng", "kfac-ewc", loss="squared", strength=1, steps=60)]).runs
+    stream = Stream(SMALL, TASKS, None)
+    rows, targets = stream.draw(0), np.eye(3)[stream.y]
+    train = np.concatenate(rows.train)
+    outputs = stream.x @ np.linalg.lstsq(stream.x[train], targets[train])[0]
+    accuracy = [np.mean(outputs[test].argmax(1) == stream.y[test]) for test in rows.test]
+    np.testing.assert_allclose(result.accuracy[-1], accuracy)
+    loss = -stats.norm.logpdf(targets, outputs)[rows.train[-1]].sum(1).mean()
+    assert result.loss[-1] == pytest.approx(loss, rel=1e-4)
+
+
+def test_an_emphasis_multiplies_the_strength_of_the_layers_that_it_names(tmp_path):
+    options = {"settings": dataclasses.replace(SMALL, hidden=(5,)), "network": None}
+    methods = [
+        Method("sgd", "l2", name="plain", strength=4),
+        Method("sgd", "l2", name="all", strength=1, emphasis={"params": 2, "Dense_0": 2, "Dense_1": 2}),
+        Method("sgd", "l2", name="first", strength=1, emphasis={"Dense_0": 4}),
+    ]
+    losses = {each.method: each.loss for each in go(methods, **options).runs}
+    assert losses["all"] == losses["plain"] != losses["first"]
+    with pytest.raises(ValueError, match=r"names \['Dense'\], but the network's keys are \['Dense_0'"):
+        go(["sgd", Method("sgd", "l2", emphasis={"Dense": 2})], out=tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
 
 
 def test_zero_strength_is_plain_training_and_a_diverged_run_stops_no_other():

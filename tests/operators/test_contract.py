@@ -62,6 +62,31 @@ def test_the_quadratic_form_has_derivatives_in_the_operator_and_a_hessian():
     np.testing.assert_allclose(flatten(product), 2 * flatten(fisher.matvec(V)), atol=1e-13)
 
 
+@pytest.mark.parametrize("structure", [*EXPLICIT, "sum"])
+def test_weights_scale_the_rows_and_columns_of_their_leaves(structure):
+    fisher, weights = small.fisher(structure), {"head": 9.0, "scale": 0.0, "table": 4.0}
+    root = np.repeat([3, 0, 2], [2 + 6, 3, 12])
+    expected = np.outer(root, root) * fisher.to_dense()
+    for weighted in (fisher.weighted(weights), jax.jit(type(fisher).weighted)(fisher, weights)):
+        assert (type(weighted), weighted.count) == (type(fisher), fisher.count)
+        np.testing.assert_allclose(weighted.to_dense(), expected, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("structure", "weights", "message"),
+    [
+        ("kfac", {"head": {"b": 1, "w": 2}, "scale": 1, "table": 1}, "share a Kronecker block"),
+        ("dense", {"head": 1}, "shaped like params"),
+        ("dense", {"head": 1, "scale": -1, "table": 1}, r"weight of params\['scale'\]"),
+        ("dense", {"head": 1, "scale": np.ones(3), "table": 1}, r"weight of params\['scale'\]"),
+        ("implicit", 2, "weighted needs an explicit structure"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(structure, weights, message):
+    with pytest.raises(ValueError, match=message):
+        small.fisher(structure).weighted(weights)
+
+
 def test_counts_add_and_do_not_scale():
     assert (3.0 * sum([small.fisher("kfac"), small.fisher("dense")])).count == 24
 

@@ -85,6 +85,15 @@ def test_rate_and_momentum_minimise_the_quadratic_model(fixed):
     )
 
 
+@pytest.mark.parametrize(("rows", "tilt"), [(254, 1), (256, 2.5)])
+def test_only_a_large_batch_tilts_the_damping(rows, tilt):
+    x, y = (np.repeat(part, rows // 2, axis=0) for part in LINE[:2])
+    moved, _, _ = train(LINEAR, natgrad.natural_gradient(LINEAR, (x, y)), jnp.zeros(2), (x, y), 1)
+    factor = x.T @ x / rows
+    direction = np.linalg.solve(factor + np.sqrt(0.1 * np.trace(factor) / 2) / tilt * np.eye(2), x.T @ y)
+    assert moved[1] / moved[0] == pytest.approx(direction[1] / direction[0])
+
+
 def test_extra_terms_in_the_gradient_count_as_linear():
     tx = natgrad.natural_gradient(LINEAR, LINE, damping=0.0)
     _, state = tx.update(np.array([40.0, -9]), tx.init(np.zeros(2)), np.zeros(2), batch=LINE)
