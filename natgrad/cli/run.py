@@ -117,6 +117,10 @@ def _with_flags(methods: list[Method], options: Options) -> list[Method]:
 
 
 def _default_folder(settings: Settings, methods: list[Method]) -> Path:
-    """The same options give the same folder, and so resume; others leave it alone."""
-    digest = hashlib.sha256(json.dumps([as_json(part) for part in (settings, *methods)]).encode()).hexdigest()
+    """The same options give the same folder, and so resume; others leave it alone.
+
+    Defaults are left out of the name, so that a new option does not move the folder.
+    """
+    parts = [as_json(part, exclude_defaults=True) for part in (settings, *methods)]
+    digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
     return Path("runs", f"{'data' if settings.data else settings.dataset}-{settings.scenario}-{digest[:6]}")

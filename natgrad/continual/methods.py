@@ -4,7 +4,6 @@ import functools
 import hashlib
 import inspect
 import itertools
-import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, field
 from typing import Annotated, Any, Literal
@@ -60,7 +59,7 @@ class Method:
         name: What tables and figures call it. Default: "optimizer+penalty".
         rate: The learning rate. Default: 0.1 for SGD, 1 for natural gradient, else 1e-3.
         strength: λ. Default: 0.01 for L2, else 10.
-        emphasis: Factors on λ for some layers, each named by a key of the parameters: `{"Dense_0": 100}`.
+        emphasis: Factors on λ for some layers, by their paths: `{"Dense_0": 100, "Block_1/Dense_0": 3}`.
         damping: A fixed damping for natural gradient. Default: automatic.
         steps: Steps a task. Default: those of the settings, or a quarter of them for natural gradient.
         schedule: "linear" decays the rate to zero in each task, the default for natural gradient alone.
@@ -169,16 +168,20 @@ def importance(
 
 
 def layer_weights(method: Method, params: Any) -> Any:
-    """For each leaf, the product of the emphases of the keys on its path."""
+    """For each leaf, the emphasis of the longest path that leads to it, or else 1."""
+    used = set()
 
-    def keys(path: tuple[Any, ...]) -> list[str]:
-        return [jax.tree_util.keystr((key,), simple=True) for key in path]
+    def weight(path: tuple[Any, ...], _: Any) -> float:
+        above = [key for key in method.emphasis if f"{_spelled(path)}/".startswith(f"{key}/")]
+        used.update(above)
+        return method.emphasis[max(above, key=len)] if above else 1.0
 
-    known = sorted({key for path, _ in jax.tree.leaves_with_path(params) for key in keys(path)})
-    if unknown := sorted(set(method.emphasis) - set(known)):
-        raise ValueError(
-            f"The emphasis of {method.name!r} names {unknown}, but the network's keys are {known}."
-        )
-    return jax.tree.map_with_path(
-        lambda path, _: math.prod(method.emphasis.get(k, 1.0) for k in keys(path)), params
-    )
+    weights = jax.tree.map_with_path(weight, params)
+    if unknown := sorted(set(method.emphasis) - used):
+        paths = ", ".join(_spelled(path) for path, _ in jax.tree.leaves_with_path(params))
+        raise ValueError(f"The emphasis of {method.name!r} names {unknown}, but the paths are {paths:.500}.")
+    return weights
+
+
+def _spelled(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/").removeprefix("params/")

@@ -87,9 +87,11 @@ class Record:
         return runs if all(run.status == "finished" for run in runs) else []
 
 
-def as_json(value: Any) -> Any:
+def as_json(value: Any, *, exclude_defaults: bool = False) -> Any:
     """A record, or any part of one, as plain lists and dictionaries."""
-    return pydantic.TypeAdapter(type(value)).dump_python(value, mode="json")
+    return pydantic.TypeAdapter(type(value)).dump_python(
+        value, mode="json", exclude_defaults=exclude_defaults
+    )
 
 
 def environment() -> dict[str, str]:

@@ -21,6 +21,7 @@ _PERCENT = {
     "ece": "ECE %",
     "scaled ece": "scaled ECE %",
 }
+_SETTINGS = {"steps": "", "rate": "g", "strength": "g", "damping": "g", "emphasis": "", "loss": ""}
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 _LATEX |= {
     "<": r"\textless{}",
@@ -92,11 +93,13 @@ def summarize(records: Record | dict[str, Record]) -> list[dict[str, Any]]:
             values = [each[name] for each in measured if name in each]
             mean, error = map(float, mean_and_error(values)) if values else (None, None)
             row[name], row[f"{name} error"] = mean, error if len(values) > 1 else None
+        if method.loss == "squared":  # the outputs are no logits until a temperature scales them
+            row["ece"] = row["ece error"] = None
         row["stored bytes"] = round(np.mean([run.stored_bytes for run in runs])) if runs else None
         row["steps"] = steps_of(method, record.settings.steps)
-        rows.append(
-            row | {k: record.chosen.get(method.name, {}).get(k) for k in ("rate", "strength", "damping")}
-        )
+        row |= {k: record.chosen.get(method.name, {}).get(k) for k in ("rate", "strength", "damping")}
+        row["emphasis"] = one_line(", ".join(f"{k} {v:g}" for k, v in method.emphasis.items())) or None
+        rows.append(row | {"loss": method.loss if method.loss == "squared" else None})
     return rows
 
 
@@ -111,15 +114,7 @@ def _cells(rows: list[dict[str, Any]]) -> list[list[str]]:
 
     columns = {"method": [row["method"] for row in rows]}
     columns |= {heading: [percent(row, name) for row in rows] for name, heading in _PERCENT.items()}
-    formats = {
-        "seconds": ".1f",
-        "stored bytes": ",",
-        "steps": "",
-        "rate": "g",
-        "strength": "g",
-        "damping": "g",
-    }
-    for name, spec in formats.items():
+    for name, spec in ({"seconds": ".1f", "stored bytes": ","} | _SETTINGS).items():
         columns[name] = ["" if row[name] is None else format(row[name], spec) for row in rows]
     columns["seeds"] = [f"{r['seeds']}" + f" (+{r['diverged']} diverged)" * bool(r["diverged"]) for r in rows]
     kept = ([heading, *cells] for heading, cells in columns.items() if any(cells))
@@ -133,7 +128,7 @@ def terminal_table(records: Record | dict[str, Record]) -> Table:
     table = Table(
         title=title, box=box.SIMPLE_HEAD, title_justify="left", padding=(0, 1, 0, 0), show_edge=False
     )
-    shown = [i for i, name in enumerate(heading) if name not in ("steps", "rate", "strength", "damping")]
+    shown = [i for i, name in enumerate(heading) if name not in _SETTINGS]
     for index in shown:
         table.add_column(heading[index].replace(" ", "\n", 1), justify="right" if index else "left")
     for row in body:

@@ -114,7 +114,8 @@ class Operator(ABC):
             ) from None
         for path, weight in zip(self.space.paths, jax.tree.leaves(tree), strict=True):
             require_scalar(f"The weight of params{path}", weight)
-        return self._weighted([jnp.asarray(weight, self.count.dtype) for weight in jax.tree.leaves(tree)])
+        leaves = [jnp.asarray(weight, self.count.dtype) for weight in jax.tree.leaves(tree)]
+        return self._weighted(guard(leaves, {"Weights must be at least 0.": jnp.array(leaves).min() < 0}))
 
     def __add__(self, other: "Operator") -> "Operator":
         from natgrad.operators.iterative import Sum  # a subclass of this one

@@ -7,6 +7,8 @@ from jax import Array
 
 _MAXIMUM = 1e10
 AUTOMATIC_TILT = 2.5  # damping the output factor more than the input factor trains faster
+# The floor for a large classifier on small batches or under a penalty, which forgets more at a lower one.
+CAUTIOUS_FLOOR = 1e-2
 
 
 class Rule(NamedTuple):

@@ -12,12 +12,14 @@ from natgrad import ewc
 from natgrad.checks import PyTree, is_float
 from natgrad.estimation.estimators import output_product
 from natgrad.estimation.examples import Examples, as_one_example, separately
+from natgrad.likelihoods import Gaussian, Laplace
 from natgrad.model import Batch, Model, data_faults, keep, masked, row_count, total_weight, weight_fault
 from natgrad.operators.space import Leaves, Space, ravel, working_dtype
 from natgrad.sharding import mesh_of
 from natgrad.tracing.derivatives import linearize
 
 LARGE_BATCH = 256  # terms
+_MANY_PARAMETERS = 10_000
 _OWN_PART = (
     "Under optax.masked or optax.partition, penalty= must cover only the parameters that natgrad trains. "
     "Add a penalty on all of them to the loss instead."
@@ -32,8 +34,11 @@ class Problem:
         rows: The batch, as `examples` takes it.
         hessian: The penalty's curvature, or None.
         fingerprint: A number that changes when that curvature does.
+        capped: Whether a change of the outputs can be large in itself. Those of a location family have units.
+        large: Whether the model has many parameters.
+        penalised: Whether there is a penalty that is not zero.
         terms: How many terms the batch has, such as rows times positions.
-        bold: Whether the batch is large and any penalty is zero. Only then do a raised momentum and a tilted
+        bold: Whether the batch is large and not penalised. Only then do a raised momentum and a tilted
             damping pay: they amplify a small batch's noise, and under a penalty they forget more.
         valid: Whether the batch's targets and weights are.
     """
@@ -57,7 +62,10 @@ class Problem:
         self.valid = ~jnp.array(list(faults.values()), bool).any()
         self.hessian, self.fingerprint = None, self._fingerprint()
         self.terms = max(row_count(self.batch), math.prod(self.outputs.shape[:-1]))
-        self.bold = (self.fingerprint == 0) & (self.terms >= LARGE_BATCH)
+        self.capped = not isinstance(model.likelihood, Gaussian | Laplace)
+        self.large = self.space.size >= _MANY_PARAMETERS
+        self.penalised = self.fingerprint != 0
+        self.bold = ~self.penalised & (self.terms >= LARGE_BATCH)
         if penalty is not None:
             self.hessian = ewc.curvature(penalty)
             self.hessian.space.require(self.space, _OWN_PART if isinstance(model.apply, _Part) else ewc.GROW)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.estimation.estimators import transposed_root
-from natgrad.likelihoods import Gaussian, HeteroscedasticGaussian, Laplace
+from natgrad.likelihoods import HeteroscedasticGaussian
 from natgrad.model import Batch, map_rows, output_loss, row_count, weighted_mean
 from natgrad.operators.space import Leaves, inner
 from natgrad.optimizer.problem import LARGE_BATCH, Problem, Tangent
@@ -17,7 +17,7 @@ from natgrad.optimizer.problem import LARGE_BATCH, Problem, Tangent
 _OUTPUT_CAP = 0.5  # on the root-mean-square change of the outputs
 _MAX_MOMENTUM = 0.9
 # The products take a quarter of the batch, where that is worth it and leaves enough terms.
-_THINNING, _MIN_ROWS, _MIN_PARAMETERS = 4, 16, 10_000
+_THINNING, _MIN_ROWS = 4, 16
 
 
 class Step(NamedTuple):
@@ -38,11 +38,9 @@ class QuadraticModel:
     """m(δ) = gᵀδ + ½·δᵀ(F + P + (weight decay + damping)·I)δ, on the plane of two directions."""
 
     def __init__(self, problem: Problem, step: Array, exact: bool) -> None:
-        # The outputs of a location family have units, so no change of them is large in itself.
-        self.capped = not isinstance(problem.model.likelihood, Gaussian | Laplace)
         self.problem = problem
         self.tangent = Tangent(
-            problem, _thinned(problem, step) if self.capped and not exact else problem.batch
+            problem, _thinned(problem, step) if problem.capped and not exact else problem.batch
         )
         self.batch, self.outputs = self.tangent.batch, self.tangent.outputs
         ramp = jnp.clip((step - 30) / 60, 0, 1).astype(problem.dtype)
@@ -82,7 +80,7 @@ class QuadraticModel:
         c = _coefficients(hessian, slope, rate, momentum, self.sacrifice)
 
         limits = [jnp.ones((), dtype)]
-        if rate is None and self.capped:
+        if rate is None and problem.capped:
             # A confidently wrong example has a large gradient and no curvature, so m would trust any step.
             squares = (c[0] * changes[0] + c[1] * changes[1]) ** 2
             total = weighted_mean(squares, weights).astype(dtype)
@@ -169,7 +167,7 @@ def _coefficients(hessian: Array, slope: Array, rate: Any, momentum: Any, sacrif
 def _thinned(problem: Problem, step: Array) -> Batch:
     """Every k-th row of the batch, from an offset that moves with the step."""
     batch, n, k = problem.batch, row_count(problem.batch), _THINNING
-    large = problem.terms >= LARGE_BATCH and n >= _MIN_ROWS and problem.space.size >= _MIN_PARAMETERS
+    large = problem.terms >= LARGE_BATCH and n >= _MIN_ROWS and problem.large
     if not (large and problem.separate and n % k == 0):
         return batch
     offset = step % k

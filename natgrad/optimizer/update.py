@@ -84,7 +84,9 @@ def _update(
     problem = Problem(model, params, batch, penalty, settings.weight_decay)
     settings = jax.tree.map(lambda x: jnp.asarray(x, problem.dtype), settings)
     report = state.diagnostics
-    damping = report.damping if settings.damping is None else settings.damping
+    cautious = settings.damping is None and problem.capped and problem.large and not method.exact
+    floor = jnp.where(cautious & ~problem.bold, rules.CAUTIOUS_FLOOR, 0).astype(problem.dtype)
+    damping = jnp.maximum(report.damping, floor) if settings.damping is None else settings.damping
     gradient = problem.gradient(grads)
     healthy = problem.valid & all_finite(problem.packed(gradient))
     changed = problem.fingerprint != state.fingerprint
@@ -108,6 +110,10 @@ def _update(
         new = new._replace(diagnostics=new.diagnostics._replace(step_norm=norm))
     else:
         delta, new = _stepped(method, problem, new, gradient, inverse, settings, changed)
+        if cautious:  # the floor of one short batch, at the end of an epoch, must not outlast it
+            share = jnp.where(problem.penalised, 1, report.damping / damping)
+            damping = share * jnp.maximum(new.diagnostics.damping, floor)
+            new = new._replace(diagnostics=new.diagnostics._replace(damping=damping))
     healthy &= jnp.isfinite(new.diagnostics.step_norm + new.diagnostics.kl)
     new, zero = new._replace(curvature=()), jnp.zeros_like(damping)
     old = state._replace(
@@ -147,7 +153,7 @@ def _stepped(
 
     due = state.step % method.rule.period == 0
     # The ratio costs a forward pass. Take it when it is due, and whenever nothing else guards the step.
-    wary = (report.reduction_ratio < 0) | (not model.capped)
+    wary = (report.reduction_ratio < 0) | (not problem.capped)
     ratio, measured = when(
         due | wary, lambda _: model.reduction_ratio(step), (report.reduction_ratio, jnp.array(False))
     )

@@ -38,6 +38,7 @@ def test_the_bare_command_shows_forgetting_and_its_cure_and_repeats_no_work(caps
         assert rows[cure]["forgetting"] < rows["sgd"]["forgetting"] - 0.15
     assert all((out / f"{name}.png").read_bytes()[1:4] == b"PNG" for name in ("average", "tasks", "matrices"))
     first, record = capsys.readouterr(), (out / "record.json").read_bytes()
+    assert out.name == "digits-domain-51a53d"  # or the same command would not resume after an upgrade
     assert "domain-incremental" in first.out and "Training on" in first.err
     assert main(["run"]) == 0
     second = capsys.readouterr()

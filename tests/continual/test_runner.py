@@ -16,6 +16,7 @@ from scipy import optimize, special, stats
 
 import natgrad
 from natgrad.continual import Method, Network, Settings, Task, read_record, run, sequence, summarize
+from natgrad.continual.methods import layer_weights
 from natgrad.continual.networks import make_network, select_head
 from natgrad.continual.streams import Stream
 
@@ -86,7 +87,9 @@ def test_ewc_with_momentum_equals_a_numpy_implementation(online, fresh, schedule
 
 
 def test_a_linear_model_under_the_squared_loss_ends_at_the_least_squares_fit_of_all_tasks():
-    (result,) = go([Method("ng", "kfac-ewc", loss="squared", strength=1, steps=60)]).runs
+    record = go([Method("ng", "kfac-ewc", loss="squared", strength=1, steps=60)])
+    (result,), (row,) = record.runs, summarize(record)
+    assert (row["loss"], row["ece"]) == ("squared", None)
     stream = Stream(SMALL, TASKS, None)
     rows, targets = stream.draw(0), np.eye(3)[stream.y]
     train = np.concatenate(rows.train)
@@ -101,14 +104,20 @@ def test_an_emphasis_multiplies_the_strength_of_the_layers_that_it_names(tmp_pat
     options = {"settings": dataclasses.replace(SMALL, hidden=(5,)), "network": None}
     methods = [
         Method("sgd", "l2", name="plain", strength=4),
-        Method("sgd", "l2", name="all", strength=1, emphasis={"params": 2, "Dense_0": 2, "Dense_1": 2}),
+        Method("sgd", "l2", name="all", strength=1, emphasis={"Dense_0": 4, "Dense_1": 4}),
         Method("sgd", "l2", name="first", strength=1, emphasis={"Dense_0": 4}),
     ]
     losses = {each.method: each.loss for each in go(methods, **options).runs}
     assert losses["all"] == losses["plain"] != losses["first"]
-    with pytest.raises(ValueError, match=r"names \['Dense'\], but the network's keys are \['Dense_0'"):
+    with pytest.raises(ValueError, match=r"names \['Dense'\], but the paths are Dense_0/bias"):
         go(["sgd", Method("sgd", "l2", emphasis={"Dense": 2})], out=tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_emphasis_names_one_path_from_the_root():
+    params = {"params": {"a": {"a": 0, "b": 0}, "ab": 0, "b": [{"a": 0}, 0]}}
+    weights = layer_weights(Method("sgd", "l2", emphasis={"a": 2, "a/b": 3, "b/1": 5}), params)
+    assert weights == {"params": {"a": {"a": 2, "b": 3}, "ab": 1, "b": [{"a": 1}, 5]}}
 
 
 def test_zero_strength_is_plain_training_and_a_diverged_run_stops_no_other():

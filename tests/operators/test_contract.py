@@ -70,6 +70,7 @@ def test_weights_scale_the_rows_and_columns_of_their_leaves(structure):
     for weighted in (fisher.weighted(weights), jax.jit(type(fisher).weighted)(fisher, weights)):
         assert (type(weighted), weighted.count) == (type(fisher), fisher.count)
         np.testing.assert_allclose(weighted.to_dense(), expected, atol=1e-13)
+    assert np.isnan(jax.jit(lambda weight: fisher.weighted(weight).trace())(-1.0))
 
 
 @pytest.mark.parametrize(

@@ -134,6 +134,27 @@ def test_a_large_problem_measures_its_step_on_a_quarter_of_the_batch():
     )
 
 
+@pytest.mark.parametrize(
+    ("rows", "strength", "used", "kept"), [(256, 0, 1e-3, 1e-3), (256, 1, 1e-2, 1e-2), (128, 0, 1e-2, 1e-3)]
+)
+def test_a_large_classifier_is_damped_more_on_a_small_batch_or_under_a_penalty(rows, strength, used, kept):
+    rng, w = np.random.default_rng(0), jnp.zeros((100, 100))
+    model = natgrad.Model(LINEAR.apply, MODEL.likelihood)
+    batch = natgrad.Batch(rng.normal(size=(rows, 100)), rng.integers(0, 100, rows))
+    penalty = natgrad.EWC(Diagonal.of(w + 1e-6), anchor=w, strength=strength)
+
+    def update(damping):  # at step 1, where no adjustment is due
+        tx = natgrad.natural_gradient(model, batch, structure="diagonal", damping=damping)
+        state = tx.init(w)
+        report = state.diagnostics._replace(damping=jnp.full_like(state.diagnostics.damping, 1e-3))
+        state = state._replace(step=state.step + 1, diagnostics=report)
+        return tx.update(jax.grad(model.loss)(w, batch), state, w, batch=batch, penalty=penalty)
+
+    step, state = update(None)
+    np.testing.assert_allclose(step, update(used)[0], rtol=1e-9)
+    assert natgrad.diagnostics(state).damping == pytest.approx(kept)
+
+
 def test_the_exact_step_takes_back_the_bend_of_the_outputs():
     x, y, w = np.array([[1.0, 0.5], [-0.3, 1], [0.7, 0.7]]), np.array([1.2, 0.9, 1.5]), np.zeros(2)
     model = natgrad.Model(lambda w, x: jnp.exp(x @ w), Gaussian())
