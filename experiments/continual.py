@@ -37,7 +37,7 @@ def main(
     parser.add_argument("names", nargs="+", choices=list(experiments))
     parser.add_argument("--methods", nargs="+", help="only these")
     parser.add_argument("--seeds", type=int, help="final runs of each method")
-    parser.add_argument("--sweep-fraction", type=float, help="shorten the sweeps; 0.25 suits a CPU")
+    parser.add_argument("--sweep-fraction", type=float, help="the length of the sweeps; 1 suits a GPU")
     parser.add_argument("--data-dir", type=Path, help="the data set's files, in the place of a download")
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="the working folder")
     parser.add_argument("--results", type=Path, default=RESULTS)

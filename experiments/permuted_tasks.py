@@ -28,12 +28,9 @@ EXPERIMENTS = {
         Settings(tasks=50, curve_points=1, refit=True, **SMALL),
         [
             Method("adam", **DECAY | {"rate": (2e-6, 6e-6, 2e-5, 6e-5, 2e-4)}),
-            Method("adam", "ewc", strength=(0.3, 1, 3, 10, 30), **DECAY),
-            Method("adam", "kfac-ewc", strength=(0.3, 1, 2, 4, 10), **DECAY),
-            Method("ng", "kfac-ewc", strength=(0.3, 1, 2, 4, 10)),
-            Method(
-                "ng", "kfac-ewc", name="ng+layered", strength=(1, 2, 4), emphasis={"Dense_1": 3, "Dense_2": 3}
-            ),
+            Method("adam", "ewc", strength=(1, 3, 10), **DECAY),
+            Method("adam", "kfac-ewc", strength=(1.5, 3, 6), **DECAY),
+            Method("ng", "kfac-ewc", name="ng+layered", strength=3, emphasis={"Dense_1": 3, "Dense_2": 3}),
         ],
         seeds=3,
     ),

@@ -8,49 +8,77 @@ from typing import Any
 from experiments.continual import Experiment, main, powers
 from natgrad.continual import Method, Settings
 
+PROTOCOL: dict[str, Any] = {"stream": "split", "hidden": (400, 400), "steps": 2000, "refit": True}
 PUBLISHED_STRENGTH = {"task": 1e5, "domain": 1e10, "class": 1e9}
 # Under a squared loss the last layer's penalty is exact at λ = 1. The hidden layers need far more.
 LAYERED: dict[str, Any] = {"loss": "squared", "emphasis": {"Dense_0": 1e4, "Dense_1": 1e4}, "steps": 160}
-# The grids of the strength: the first and last exponent of ten, and the step.
+# Of the strength, or of the rate where there is no penalty.
 GRIDS: dict[tuple[str, str], dict[str, tuple[float, ...]]] = {
-    ("mnist", "task"): {"ewc": (4, 8), "kfac": (1, 5), "ng": (1, 5), "logits": (-1, 3)},
-    ("mnist", "domain"): {"ewc": (7, 11), "kfac": (3, 7), "ng": (3, 7), "logits": (0, 4)},
-    ("mnist", "class"): {"ewc": (7, 11), "kfac": (4, 8), "ng": (4.5, 9, 0.5), "logits": (0, 4.5, 0.5)},
-    ("fashion-mnist", "domain"): {"ewc": (4, 8), "kfac": (2, 6), "ng": (2, 6), "logits": (0, 4)},
-    ("fashion-mnist", "class"): {"ewc": (5, 9), "kfac": (3, 7), "ng": (4, 8), "logits": (0, 4)},
+    ("mnist", "task"): {
+        "sgd": (1e-3, 0.01, 0.1),
+        "adam": (1e-5, 1e-4, 1e-3),
+        "l2": (1e-3, 0.01, 0.1),
+        "ewc": (100, 1e3, 1e4, 1e5, 1e6, 1e8),
+        "kfac": (10, 100, 1e3, 1e4),
+        "ng": (0.1, 1, 10, 100),
+    },
+    ("mnist", "domain"): {
+        "sgd": (1e-4, 1e-3, 0.01, 0.1),
+        "adam": (1e-7, 1e-6, 1e-5, 1e-4, 1e-3),
+        "l2": (1e-3, 0.01, 0.1, 1),
+        "ewc": (1e8, 1e9, 1e10),
+        "kfac": (1e3, 1e4, 1e5, 1e6),
+        "ng": (3e3, 1e4, 3e4),
+        "layered": (0.3, 1, 3, 9, 30),
+    },
+    ("mnist", "class"): {
+        "sgd": (1e-3, 0.01, 0.1, 1),
+        "adam": (1e-5, 1e-4, 1e-3, 0.01),
+        "l2": (0.1, 1, 10),
+        "ewc": (1e5, 1e6, 1e7, 1e8, 1e9),
+        "kfac": (1e4, 1e5, 1e6, 1e7),
+        "ng": (3e5, 1e6, 3e6, 9e6),
+        "layered": (0.3, 1, 3, 9),
+    },
+    ("fashion-mnist", "domain"): {
+        "adam": powers(-7, -3),
+        "ewc": powers(4, 8),
+        "kfac": powers(2, 6),
+        "ng": powers(2, 6),
+    },
+    ("fashion-mnist", "class"): {
+        "adam": powers(-5, -2),
+        "ewc": powers(5, 9),
+        "kfac": powers(3, 7),
+        "ng": powers(4, 7),
+        "layered": (0.3, 1, 3, 9),
+    },
 }
 
 
 def split(dataset: str, scenario: str) -> Experiment:
-    settings = Settings(
-        dataset=dataset,
-        stream="split",
-        scenario=scenario,
-        hidden=(400, 400),
-        steps=2000,
-        refit=True,
-        curve_points=4,
-    )
-    grids = {name: powers(*ends) for name, ends in GRIDS[dataset, scenario].items()}
+    options = PROTOCOL | {"dataset": dataset, "scenario": scenario}
+    grids = GRIDS[dataset, scenario]
     methods = [
-        Method("adam", rate=powers(-7, -3)),
+        Method("adam", rate=grids["adam"]),
         Method("adam", "ewc", strength=grids["ewc"]),
         Method("adam", "kfac-ewc", strength=grids["kfac"]),
         Method("ng", "kfac-ewc", strength=grids["ng"], steps=250),
-        Method("ng", "kfac-ewc", name="ng+layered", strength=(0.3, 1, 3), **LAYERED),
     ]
+    if "layered" in grids:
+        methods.append(Method("ng", "kfac-ewc", name="ng+layered", strength=grids["layered"], **LAYERED))
     if dataset == "mnist":
         published = PUBLISHED_STRENGTH[scenario]
         methods = [
-            Method("sgd", rate=powers(-5, -1)),
+            Method("sgd", rate=grids["sgd"]),
             methods[0],
-            Method("ng", steps=250),
-            Method("adam", "l2", strength=powers(-2, 2)),
+            Method("ng", steps=125),
+            Method("adam", "l2", strength=grids["l2"]),
             Method("adam", "ewc", name="published-ewc", strength=published, online=False),
             *methods[1:],
             Method("adam", joint=True),
         ]
-    return Experiment(settings, methods)
+    return Experiment(Settings(curve_points=4, sweep_fraction=0.25, **options), methods)
 
 
 EXPERIMENTS = {f"split_{data.split('-')[0]}_{scenario}": split(data, scenario) for data, scenario in GRIDS}
