@@ -27,7 +27,7 @@ EXPERIMENTS = {
     "permuted_mnist_50": Experiment(
         Settings(tasks=50, curve_points=1, refit=True, **SMALL),
         [
-            Method("adam", **DECAY | {"rate": (2e-6, 6e-6, 2e-5, 6e-5, 2e-4)}),
+            Method("adam", **DECAY | {"rate": (2e-6, 6e-6, 2e-5, 7e-5)}),
             Method("adam", "ewc", strength=(1, 3, 10), **DECAY),
             Method("adam", "kfac-ewc", strength=(1.5, 3, 6), **DECAY),
             Method("ng", "kfac-ewc", name="ng+layered", strength=3, emphasis={"Dense_1": 3, "Dense_2": 3}),

@@ -17,7 +17,7 @@ GRIDS: dict[tuple[str, str], dict[str, tuple[float, ...]]] = {
     ("mnist", "task"): {
         "sgd": (1e-3, 0.01, 0.1),
         "adam": (1e-5, 1e-4, 1e-3),
-        "l2": (1e-3, 0.01, 0.1),
+        "l2": (1e-3, 0.01, 0.1, 1),
         "ewc": (100, 1e3, 1e4, 1e5, 1e6, 1e8),
         "kfac": (10, 100, 1e3, 1e4),
         "ng": (0.1, 1, 10, 100),
