@@ -20,7 +20,7 @@ EXPERIMENTS = {
             Method("adam", "l2", strength=(1e-4, 1e-3, 1e-2, 1e-1), **DECAY),
             Method("adam", "ewc", strength=(1, 3, 10, 30, 100), **DECAY),
             Method("adam", "kfac-ewc", strength=(0.3, 1, 3, 10, 30), **DECAY),
-            Method("ng", "kfac-ewc", strength=(0.3, 1, 3, 10, 30), steps=1000),
+            Method("ng", "kfac-ewc", strength=(3, 10, 30), steps=1000),
             Method("adam", joint=True, rate=2e-3, schedule="linear"),
         ],
     ),
