@@ -34,7 +34,7 @@ GRIDS: dict[tuple[str, str], dict[str, tuple[float, ...]]] = {
     ("mnist", "class"): {
         "sgd": (1e-3, 0.01, 0.1, 1),
         "adam": (1e-5, 1e-4, 1e-3, 0.01),
-        "l2": (0.1, 1, 10),
+        "l2": (0.1, 1, 10, 100),
         "ewc": (1e5, 1e6, 1e7, 1e8, 1e9),
         "kfac": (1e4, 1e5, 1e6, 1e7),
         "ng": (3e5, 1e6, 3e6, 9e6),
