@@ -6,8 +6,8 @@ from pathlib import Path
 import natgrad
 
 # The order of docs/architecture.md: each part imports only from those before it.
-PARTS = """checks files memory sharding likelihoods model operators tracing estimation ewc storage optimizer
-inference continual cli"""
+PARTS = """checks files memory sharding branching likelihoods model operators tracing estimation ewc storage
+optimizer inference continual cli"""
 
 
 def test_imports_point_one_way():

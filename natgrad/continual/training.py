@@ -11,11 +11,11 @@ import numpy as np
 import optax
 
 import natgrad
+from natgrad.branching import when
 from natgrad.continual.methods import Method, importance, make_optimizer
 from natgrad.continual.networks import Network, select_head
 from natgrad.continual.streams import Stream, View, inputs_of
 from natgrad.likelihoods import Categorical, Gaussian
-from natgrad.optimizer.curvature import when
 
 
 class State(NamedTuple):

@@ -1,12 +1,13 @@
 """The direction under an approximate Fisher: running estimates, and their damped inverses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from natgrad.branching import when
 from natgrad.checks import Scalar, all_finite
 from natgrad.estimation.plan import find_layers
 from natgrad.estimation.sums import batch_sums
@@ -167,22 +168,3 @@ class Preconditioner:
     def _like(pair: Pair, model: Pair) -> Pair:
         a, g = (algebra.in_form(x, y.ndim).astype(y.dtype) for x, y in zip(pair, model, strict=True))
         return a, g
-
-
-def when(due: Array, change: Callable[[Any], Any], value: Any) -> Any:
-    """`change(value)` if `due`, else `value`. Under `vmap` it runs only if some lane is due."""
-
-    def changed(old: Any) -> Any:
-        return jax.tree.map(lambda x, y: jnp.where(due, x, y), change(old), old)
-
-    return jax.lax.cond(_in_any_lane(due), changed, lambda same: same, value)
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_lane(flag: Array) -> Array:
-    return flag
-
-
-@_in_any_lane.def_vmap
-def _over_lanes(size: int, batched: Sequence[bool], flags: Array) -> tuple[Array, bool]:
-    return _in_any_lane(flags.any()), False

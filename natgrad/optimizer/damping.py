@@ -7,8 +7,6 @@ from jax import Array
 
 _MAXIMUM = 1e10
 AUTOMATIC_TILT = 2.5  # damping the output factor more than the input factor trains faster
-# The floor for a large classifier on small batches or under a penalty, which forgets more at a lower one.
-CAUTIOUS_FLOOR = 1e-2
 
 
 class Rule(NamedTuple):
@@ -17,6 +15,10 @@ class Rule(NamedTuple):
     factor: float
     rejection: float  # the factor after a step that raised the objective
     floor: float
+    cautious_floor: float  # for `Problem.cautious`
+
+    def floored(self, damping: Array, cautious: Array) -> Array:
+        return jnp.maximum(damping, jnp.where(cautious, self.cautious_floor, 0).astype(damping.dtype))
 
     def adjusted(self, damping: Array, ratio: Array, due: Array, rejected: Array) -> Array:
         """A ratio well above 1 means that the damping itself holds the step back, so then it halves."""
@@ -25,5 +27,5 @@ class Rule(NamedTuple):
         return (damping * factor).clip(self.floor, _MAXIMUM).astype(damping.dtype)
 
 
-APPROXIMATE = Rule(initial=0.1, period=5, factor=0.95**5, rejection=2.0, floor=1e-3)
-EXACT = Rule(initial=1.0, period=1, factor=0.5, rejection=4.0, floor=1e-15)
+APPROXIMATE = Rule(initial=0.1, period=5, factor=0.95**5, rejection=2.0, floor=1e-3, cautious_floor=1e-2)
+EXACT = Rule(initial=1.0, period=1, factor=0.5, rejection=4.0, floor=1e-15, cautious_floor=0.0)

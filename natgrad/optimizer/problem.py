@@ -40,6 +40,7 @@ class Problem:
         terms: How many terms the batch has, such as rows times positions.
         bold: Whether the batch is large and not penalised. Only then do a raised momentum and a tilted
             damping pay: they amplify a small batch's noise, and under a penalty they forget more.
+        cautious: Whether the model is large and capped, and the batch is not bold. Low damping then forgets.
         valid: Whether the batch's targets and weights are.
     """
 
@@ -66,6 +67,7 @@ class Problem:
         self.large = self.space.size >= _MANY_PARAMETERS
         self.penalised = self.fingerprint != 0
         self.bold = ~self.penalised & (self.terms >= LARGE_BATCH)
+        self.cautious = ~self.bold & (self.capped and self.large)
         if penalty is not None:
             self.hessian = ewc.curvature(penalty)
             self.hessian.space.require(self.space, _OWN_PART if isinstance(model.apply, _Part) else ewc.GROW)

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from natgrad.branching import when
 from natgrad.checks import PyTree, all_finite, is_float
 from natgrad.model import Batch, Model
 from natgrad.operators.space import Leaves, inner
 from natgrad.optimizer import damping as rules
-from natgrad.optimizer.curvature import Preconditioner, when
+from natgrad.optimizer.curvature import Preconditioner
 from natgrad.optimizer.exact import exact_inverse
 from natgrad.optimizer.problem import Problem
 from natgrad.optimizer.state import State, initial_state
@@ -84,9 +85,9 @@ def _update(
     problem = Problem(model, params, batch, penalty, settings.weight_decay)
     settings = jax.tree.map(lambda x: jnp.asarray(x, problem.dtype), settings)
     report = state.diagnostics
-    cautious = settings.damping is None and problem.capped and problem.large and not method.exact
-    floor = jnp.where(cautious & ~problem.bold, rules.CAUTIOUS_FLOOR, 0).astype(problem.dtype)
-    damping = jnp.maximum(report.damping, floor) if settings.damping is None else settings.damping
+    damping = settings.damping
+    if damping is None:
+        damping = method.rule.floored(report.damping, problem.cautious)
     gradient = problem.gradient(grads)
     healthy = problem.valid & all_finite(problem.packed(gradient))
     changed = problem.fingerprint != state.fingerprint
@@ -103,17 +104,13 @@ def _update(
         state = state._replace(curvature=curvature)
         inverse = functools.partial(preconditioner.apply, curvature, damping=total)
 
-    new = state._replace(fingerprint=problem.fingerprint, diagnostics=report._replace(damping=damping))
+    new = state._replace(fingerprint=problem.fingerprint)
     if method.direction_only:
         delta = inverse(gradient)
         norm = jnp.sqrt(inner(problem.packed(delta), problem.packed(delta)))
-        new = new._replace(diagnostics=new.diagnostics._replace(step_norm=norm))
+        new = new._replace(diagnostics=report._replace(damping=damping, step_norm=norm))
     else:
-        delta, new = _stepped(method, problem, new, gradient, inverse, settings, changed)
-        if cautious:  # the floor of one short batch, at the end of an epoch, must not outlast it
-            share = jnp.where(problem.penalised, 1, report.damping / damping)
-            damping = share * jnp.maximum(new.diagnostics.damping, floor)
-            new = new._replace(diagnostics=new.diagnostics._replace(damping=damping))
+        delta, new = _stepped(method, problem, new, gradient, inverse, damping, settings, changed)
     healthy &= jnp.isfinite(new.diagnostics.step_norm + new.diagnostics.kl)
     new, zero = new._replace(curvature=()), jnp.zeros_like(damping)
     old = state._replace(
@@ -135,6 +132,7 @@ def _stepped(
     state: State,
     gradient: Leaves,
     inverse: Callable[[Leaves], Leaves],
+    damping: Array,
     settings: Settings,
     changed: Array,
 ) -> tuple[Leaves, State]:
@@ -147,7 +145,7 @@ def _stepped(
         )
     options = {"rate": settings.rate, "momentum": settings.momentum, "max_kl": settings.max_kl}
     direction = [-x for x in inverse(gradient)]
-    step = model.step(gradient, direction, previous, stiffness, report.damping, reach=state.reach, **options)
+    step = model.step(gradient, direction, previous, stiffness, damping, reach=state.reach, **options)
     if method.exact and all(value is None for value in (settings.damping, *options.values())):
         step = model.straightened(step, gradient, inverse)
 
@@ -158,9 +156,12 @@ def _stepped(
         due | wary, lambda _: model.reduction_ratio(step), (report.reduction_ratio, jnp.array(False))
     )
     rejected = measured & (ratio < 0) & (settings.rate is None)
-    damping, reach = report.damping, state.reach
+    reach = state.reach
     if settings.damping is None:
+        # The floor of one short batch, at the end of an epoch, must not outlast it.
+        share = jnp.where(problem.penalised, 1, report.damping / damping)
         damping = method.rule.adjusted(damping, ratio, measured & due, rejected)
+        damping = share * method.rule.floored(damping, problem.cautious)
     else:  # or the same step would be rejected for ever
         reach = jnp.where(rejected, reach / 4, jnp.minimum(2 * reach, 1))
 

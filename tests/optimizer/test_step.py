@@ -9,7 +9,6 @@ import pytest
 import natgrad
 from natgrad.likelihoods import Gaussian, HeteroscedasticGaussian
 from natgrad.operators import Diagonal
-from natgrad.optimizer.curvature import when
 from tests import oracle
 from tests.oracle import flatten
 from tests.training import MODEL, problem, stepper, train
@@ -167,20 +166,6 @@ def test_the_exact_step_takes_back_the_bend_of_the_outputs():
     expected = plain - solve(np.exp(x @ plain) - 1 - x @ plain)
     np.testing.assert_allclose(moved, expected, rtol=1e-9)
     assert natgrad.diagnostics(state).kl == pytest.approx(np.mean((x @ expected) ** 2) / 2)
-
-
-def test_under_vmap_a_change_runs_only_when_some_lane_is_due():
-    calls = []
-
-    def change(x):
-        jax.debug.callback(lambda: calls.append(1))
-        return x + 1
-
-    lanes = jax.jit(jax.vmap(lambda due, x: when(due, change, x)))
-    assert lanes(np.array([False, False]), np.zeros(2)).tolist() == [0, 0]
-    jax.effects_barrier()
-    assert not calls
-    assert lanes(np.array([False, True]), np.zeros(2)).tolist() == [0, 1]
 
 
 @pytest.mark.float32
