@@ -42,6 +42,8 @@ class Options:
     """That of every method. Default: cross-entropy."""
     online: bool | None = None
     """False keeps one term a task in every penalty. Default: True."""
+    unit_trace: bool | None = None
+    """True divides each task's Fisher by its trace in every penalty. Default: False."""
     config: Path | None = None
     """A TOML file of options, or a record or its folder, to repeat that run. Flags override it."""
     data_dir: Path | None = None
@@ -105,13 +107,14 @@ def _with_flags(methods: list[Method], options: Options) -> list[Method]:
         "loss": lambda method: True,
         "strength": lambda method: method.penalty,
         "online": lambda method: method.penalty,
+        "unit_trace": lambda method: method.penalty,
         "estimator": lambda method: method.penalty in ("ewc", "kfac-ewc"),
         "damping": lambda method: method.optimizer == "ng",
     }
     for name, applies in concerns.items():
         if (value := getattr(options, name)) not in (None, ()):
             if not any(map(applies, methods)):
-                raise ValueError(f"--{name} applies to none of these methods.")
+                raise ValueError(f"--{name.replace('_', '-')} applies to none of these methods.")
             methods = [dataclasses.replace(m, **{name: value}) if applies(m) else m for m in methods]
     return methods
 

@@ -60,6 +60,7 @@ class Method:
         rate: The learning rate. Default: 0.1 for SGD, 1 for natural gradient, else 1e-3.
         strength: λ. Default: 0.01 for L2, else 10.
         emphasis: Factors on λ for some layers, by their paths: `{"Dense_0": 100, "Block_1/Dense_0": 3}`.
+        unit_trace: Divide each task's Fisher by its trace, so that all tasks weigh the same.
         damping: A fixed damping for natural gradient. Default: automatic.
         steps: Steps a task. Default: those of the settings, or a quarter of them for natural gradient.
         schedule: "linear" decays the rate to zero in each task, the default for natural gradient alone.
@@ -78,6 +79,7 @@ class Method:
     rate: Annotated[tuple[PositiveFloat, ...], _one_or_many] = ()
     strength: Annotated[tuple[NonNegativeFloat, ...], _one_or_many] = ()
     emphasis: dict[str, NonNegativeFloat] = field(default_factory=dict)
+    unit_trace: bool = False
     damping: Annotated[tuple[PositiveFloat, ...], _one_or_many] = ()
     steps: PositiveInt | None = None
     schedule: Literal["constant", "linear"] | None = None
@@ -94,8 +96,8 @@ class Method:
             if not (named or callable(part) or (kind == "penalty" and part is None)):
                 raise ValueError(f"Unknown {kind} {part!r}: choose from {', '.join(known)}.")
         natural = self.optimizer == "ng"
-        if (self.strength or self.emphasis) and self.penalty is None:
-            raise ValueError("A strength needs a penalty, and so does an emphasis.")
+        if (self.strength or self.emphasis or self.unit_trace) and self.penalty is None:
+            raise ValueError("A strength needs a penalty, and so do emphasis and unit_trace.")
         if self.damping and not natural:
             raise ValueError("Only natural gradient (ng) has a damping.")
         if self.joint and (natural or self.penalty is not None):
@@ -164,6 +166,9 @@ def importance(
         fisher = natgrad.fisher(
             model, params, batches, structure=structure, estimator=method.estimator, key=key
         )
+    if method.unit_trace:
+        trace = fisher.trace()
+        fisher *= 1 / jnp.where(trace > 0, trace, 1)
     return fisher.weighted(layer_weights(method, params)) if method.emphasis else fisher
 
 

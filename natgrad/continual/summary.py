@@ -21,7 +21,8 @@ _PERCENT = {
     "ece": "ECE %",
     "scaled ece": "scaled ECE %",
 }
-_SETTINGS = {"steps": "", "rate": "g", "strength": "g", "damping": "g", "emphasis": "", "loss": ""}
+_SETTINGS = {"steps": "", "rate": "g", "strength": "g", "damping": "g"}
+_SETTINGS |= {"emphasis": "", "unit trace": "", "loss": ""}
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 _LATEX |= {
     "<": r"\textless{}",
@@ -99,6 +100,7 @@ def summarize(records: Record | dict[str, Record]) -> list[dict[str, Any]]:
         row["steps"] = steps_of(method, record.settings.steps)
         row |= {k: record.chosen.get(method.name, {}).get(k) for k in ("rate", "strength", "damping")}
         row["emphasis"] = one_line(", ".join(f"{k} {v:g}" for k, v in method.emphasis.items())) or None
+        row["unit trace"] = method.unit_trace or None
         rows.append(row | {"loss": method.loss if method.loss == "squared" else None})
     return rows
 

@@ -1,6 +1,7 @@
 import dataclasses
 import errno
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from natgrad.continual import Method, Network, Settings, Task, read_record, run,
 from natgrad.continual.methods import layer_weights
 from natgrad.continual.networks import make_network, select_head
 from natgrad.continual.streams import Stream
+from natgrad.operators import Diagonal
 
 pytestmark = pytest.mark.float32
 
@@ -112,6 +114,27 @@ def test_an_emphasis_multiplies_the_strength_of_the_layers_that_it_names(tmp_pat
     with pytest.raises(ValueError, match=r"names \['Dense'\], but the paths are Dense_0/bias"):
         go(["sgd", Method("sgd", "l2", emphasis={"Dense": 2})], out=tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_unit_trace_makes_a_penalty_blind_to_the_scale_of_each_fisher():
+    def constant(values):
+        values = itertools.cycle(values)
+
+        def penalty(model, params, batches):
+            value = next(values)
+            return Diagonal.of(jax.tree.map(lambda leaf: jnp.full_like(leaf, value), params))
+
+        return penalty
+
+    methods = [
+        Method("sgd", "l2", name="l2", strength=2),
+        Method("sgd", constant([1e-20, 7, 1e9]), name="unit", strength=2 * 12, unit_trace=True),
+        Method("sgd", constant([0]), name="zero", unit_trace=True),
+        "sgd",
+    ]
+    losses = {each.method: each.loss for each in go(methods).runs}
+    assert losses["unit"] == pytest.approx(losses["l2"], rel=1e-4)
+    assert losses["zero"] == losses["sgd"] != pytest.approx(losses["l2"], rel=1e-2)
 
 
 def test_an_emphasis_names_one_path_from_the_root():
