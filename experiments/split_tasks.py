@@ -12,6 +12,7 @@ PROTOCOL: dict[str, Any] = {"stream": "split", "hidden": (400, 400), "steps": 20
 PUBLISHED_STRENGTH = {"task": 1e5, "domain": 1e10, "class": 1e9}
 # Under a squared loss the last layer's penalty is exact at λ = 1. The hidden layers need far more.
 LAYERED: dict[str, Any] = {"loss": "squared", "emphasis": {"Dense_0": 1e4, "Dense_1": 1e4}, "steps": 160}
+UNIT_TRACE: dict[str, Any] = {"unit_trace": True, "steps": 60}
 # Of the strength, or of the rate where there is no penalty.
 GRIDS: dict[tuple[str, str], dict[str, tuple[float, ...]]] = {
     ("mnist", "task"): {
@@ -41,17 +42,19 @@ GRIDS: dict[tuple[str, str], dict[str, tuple[float, ...]]] = {
         "layered": (0.3, 1, 3, 9),
     },
     ("fashion-mnist", "domain"): {
-        "adam": powers(-7, -3),
-        "ewc": powers(4, 8),
-        "kfac": powers(2, 6),
+        "adam": powers(-8, -5),
+        "ewc": powers(5, 9, 2),
+        "kfac": powers(1, 7, 2),
         "ng": powers(2, 6),
+        "unit-trace": powers(3, 7),
     },
     ("fashion-mnist", "class"): {
-        "adam": powers(-5, -2),
-        "ewc": powers(5, 9),
-        "kfac": powers(3, 7),
-        "ng": powers(4, 7),
-        "layered": (0.3, 1, 3, 9),
+        "adam": powers(-5, -3),
+        "ewc": powers(5, 9, 2),
+        "kfac": powers(3, 7, 2),
+        "ng": powers(4, 8),
+        "unit-trace": powers(5, 9),
+        "layered": (1, 3, 9),
     },
 }
 
@@ -65,9 +68,11 @@ def split(dataset: str, scenario: str) -> Experiment:
         Method("adam", "kfac-ewc", strength=grids["kfac"]),
         Method("ng", "kfac-ewc", strength=grids["ng"], steps=250),
     ]
-    if "layered" in grids:
-        methods.append(Method("ng", "kfac-ewc", name="ng+layered", strength=grids["layered"], **LAYERED))
+    for name, variant in (("unit-trace", UNIT_TRACE), ("layered", LAYERED)):
+        if name in grids:
+            methods.append(Method("ng", "kfac-ewc", name=f"ng+{name}", strength=grids[name], **variant))
     if dataset == "mnist":
+        options["sweep_fraction"] = 0.25
         published = PUBLISHED_STRENGTH[scenario]
         methods = [
             Method("sgd", rate=grids["sgd"]),
@@ -78,7 +83,7 @@ def split(dataset: str, scenario: str) -> Experiment:
             *methods[1:],
             Method("adam", joint=True),
         ]
-    return Experiment(Settings(curve_points=4, sweep_fraction=0.25, **options), methods)
+    return Experiment(Settings(curve_points=4, **options), methods)
 
 
 EXPERIMENTS = {f"split_{data.split('-')[0]}_{scenario}": split(data, scenario) for data, scenario in GRIDS}
