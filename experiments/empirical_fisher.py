@@ -1,19 +1,23 @@
 """Online EWC with the exact and the empirical Fisher, over strength: split MNIST, task scenario.
 
-The figure is the sweep, on validation data. The table has test accuracy at each one's best λ.
+The figure is the sweep, on validation data. The table has test accuracy at each one's best λ, and at 1e4.
 
 python -m experiments.empirical_fisher empirical_fisher
 """
+
+import dataclasses
 
 from experiments.continual import Experiment, main, powers
 from experiments.split_tasks import split
 from natgrad.continual import Method
 
 METHODS = [
-    Method("adam", "ewc", name="exact", strength=powers(0, 10, 2)),
-    Method("adam", "ewc", name="empirical", estimator="empirical", strength=powers(0, 10, 2)),
+    Method("adam", "ewc", name="exact", strength=powers(2, 10, 2)),
+    Method("adam", "ewc", name="empirical", estimator="empirical", strength=powers(2, 10, 2)),
+    Method("adam", "ewc", name="empirical-1e4", estimator="empirical", strength=1e4),
 ]
-EXPERIMENTS = {"empirical_fisher": Experiment(split("mnist", "task").settings, METHODS, figure="sweeps")}
+SETTINGS = dataclasses.replace(split("mnist", "task").settings, sweep_fraction=1)
+EXPERIMENTS = {"empirical_fisher": Experiment(SETTINGS, METHODS, figure="sweeps")}
 
 if __name__ == "__main__":
     main(EXPERIMENTS, __doc__)

@@ -2,15 +2,26 @@ import dataclasses
 
 import pytest
 
-from experiments import empirical_fisher, permuted_tasks, split_tasks
+from experiments import empirical_fisher, full_sweeps, permuted_tasks, split_tasks
+from experiments.common import RESULTS
 from experiments.continual import main
 from natgrad.continual import read_record
+
+EVERY = split_tasks.EXPERIMENTS | permuted_tasks.EXPERIMENTS | empirical_fisher.EXPERIMENTS
+EVERY |= full_sweeps.EXPERIMENTS
+
+
+@pytest.mark.parametrize("name", [name for name in EVERY if (RESULTS / f"{name}.json").exists()])
+def test_a_published_record_holds_the_methods_of_its_script(name):
+    record, script = read_record(RESULTS / f"{name}.json"), EVERY[name]
+    assert record.settings.sweep_fraction == script.settings.sweep_fraction
+    assert [method for method in record.methods if method not in script.methods] == []
+    assert {len(record.results(method)) for method in record.methods} == {record.seeds}
 
 
 @pytest.mark.float32
 def test_an_experiment_gathers_methods_that_ran_at_different_times(tmp_path):
-    every = split_tasks.EXPERIMENTS | permuted_tasks.EXPERIMENTS | empirical_fisher.EXPERIMENTS
-    full = every["split_mnist_task"]
+    full = EVERY["split_mnist_task"]
     toy = {
         "toy": full._replace(
             settings=dataclasses.replace(full.settings, dataset="digits", hidden=(), steps=2)
