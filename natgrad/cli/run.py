@@ -43,7 +43,7 @@ class Options:
     online: bool | None = None
     """False keeps one term a task in every penalty. Default: True."""
     unit_trace: bool | None = None
-    """True divides each task's Fisher by its trace in every penalty. Default: False."""
+    """True divides each task's Fisher by its trace, in ewc and kfac-ewc. Default: False."""
     config: Path | None = None
     """A TOML file of options, or a record or its folder, to repeat that run. Flags override it."""
     data_dir: Path | None = None
@@ -107,7 +107,7 @@ def _with_flags(methods: list[Method], options: Options) -> list[Method]:
         "loss": lambda method: True,
         "strength": lambda method: method.penalty,
         "online": lambda method: method.penalty,
-        "unit_trace": lambda method: method.penalty,
+        "unit_trace": lambda method: method.penalty in ("ewc", "kfac-ewc"),
         "estimator": lambda method: method.penalty in ("ewc", "kfac-ewc"),
         "damping": lambda method: method.optimizer == "ng",
     }
