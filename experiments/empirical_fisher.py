@@ -5,10 +5,8 @@ The figure is the sweep, on validation data. The table has test accuracy at each
 python -m experiments.empirical_fisher empirical_fisher
 """
 
-import dataclasses
-
 from experiments.continual import Experiment, main, powers
-from experiments.split_tasks import split
+from experiments.split_tasks import protocol
 from natgrad.continual import Method
 
 METHODS = [
@@ -16,8 +14,7 @@ METHODS = [
     Method("adam", "ewc", name="empirical", estimator="empirical", strength=powers(2, 10, 2)),
     Method("adam", "ewc", name="empirical-1e4", estimator="empirical", strength=1e4),
 ]
-SETTINGS = dataclasses.replace(split("mnist", "task").settings, sweep_fraction=1)
-EXPERIMENTS = {"empirical_fisher": Experiment(SETTINGS, METHODS, figure="sweeps")}
+EXPERIMENTS = {"empirical_fisher": Experiment(protocol("mnist", "task"), METHODS, figure="sweeps")}
 
 if __name__ == "__main__":
     main(EXPERIMENTS, __doc__)

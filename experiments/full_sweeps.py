@@ -3,10 +3,8 @@
 python -m experiments.full_sweeps full_sweep_task full_sweep_class
 """
 
-import dataclasses
-
 from experiments.continual import Experiment, main, powers
-from experiments.split_tasks import UNIT_TRACE, split
+from experiments.split_tasks import UNIT_TRACE, protocol
 from natgrad.continual import Method
 
 METHODS = {
@@ -17,9 +15,7 @@ METHODS = {
     ],
 }
 EXPERIMENTS = {
-    f"full_sweep_{scenario}": Experiment(
-        dataclasses.replace(split("mnist", scenario).settings, sweep_fraction=1), methods
-    )
+    f"full_sweep_{scenario}": Experiment(protocol("mnist", scenario), methods)
     for scenario, methods in METHODS.items()
 }
 

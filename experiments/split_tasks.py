@@ -9,6 +9,7 @@ from experiments.continual import Experiment, main, powers
 from natgrad.continual import Method, Settings
 
 PROTOCOL: dict[str, Any] = {"stream": "split", "hidden": (400, 400), "steps": 2000, "refit": True}
+PROTOCOL |= {"curve_points": 4}
 PUBLISHED_STRENGTH = {"task": 1e5, "domain": 1e10, "class": 1e9}
 # Under a squared loss the last layer's penalty is exact at λ = 1. The hidden layers need far more.
 LAYERED: dict[str, Any] = {"loss": "squared", "emphasis": {"Dense_0": 1e4, "Dense_1": 1e4}, "steps": 160}
@@ -59,8 +60,11 @@ GRIDS: dict[tuple[str, str], dict[str, tuple[float, ...]]] = {
 }
 
 
+def protocol(dataset: str, scenario: str, sweep_fraction: float = 1.0) -> Settings:
+    return Settings(dataset=dataset, scenario=scenario, sweep_fraction=sweep_fraction, **PROTOCOL)
+
+
 def split(dataset: str, scenario: str) -> Experiment:
-    options = PROTOCOL | {"dataset": dataset, "scenario": scenario}
     grids = GRIDS[dataset, scenario]
     methods = [
         Method("adam", rate=grids["adam"]),
@@ -72,7 +76,6 @@ def split(dataset: str, scenario: str) -> Experiment:
         if name in grids:
             methods.append(Method("ng", "kfac-ewc", name=f"ng+{name}", strength=grids[name], **variant))
     if dataset == "mnist":
-        options["sweep_fraction"] = 0.25
         published = PUBLISHED_STRENGTH[scenario]
         methods = [
             Method("sgd", rate=grids["sgd"]),
@@ -83,7 +86,7 @@ def split(dataset: str, scenario: str) -> Experiment:
             *methods[1:],
             Method("adam", joint=True),
         ]
-    return Experiment(Settings(curve_points=4, **options), methods)
+    return Experiment(protocol(dataset, scenario, 0.25 if dataset == "mnist" else 1.0), methods)
 
 
 EXPERIMENTS = {f"split_{data.split('-')[0]}_{scenario}": split(data, scenario) for data, scenario in GRIDS}
