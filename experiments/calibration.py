@@ -12,8 +12,8 @@ from scipy import special
 import natgrad
 from experiments.common import RESULTS, write_record
 from natgrad import inference
-from natgrad.continual.datasets import load_dataset
 from natgrad.continual.style import figure, save_figure
+from natgrad.data.datasets import load_dataset
 from natgrad.likelihoods import Categorical
 
 ROWS, STEPS, BATCH = 10_000, 4_000, 128

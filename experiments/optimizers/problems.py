@@ -13,7 +13,7 @@ from jax import Array
 
 import natgrad
 from experiments.optimizers import networks
-from natgrad.continual.datasets import load_dataset
+from natgrad.data.datasets import load_dataset
 from natgrad.likelihoods import Bernoulli, Categorical, Gaussian
 
 Rows = tuple[Any, ...]  # inputs, targets and, for text, a weight for each token

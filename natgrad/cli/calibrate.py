@@ -7,9 +7,9 @@ import numpy as np
 from scipy import special
 
 from natgrad import inference
-from natgrad.continual.labels import fold, quote
 from natgrad.continual.style import figure, save_figure
-from natgrad.continual.tables import Table, read_table
+from natgrad.data.labels import fold, quote
+from natgrad.data.tables import Table, read_table
 
 
 def calibrate(

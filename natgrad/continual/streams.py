@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from natgrad.continual.datasets import Dataset, load_dataset, load_file
 from natgrad.continual.settings import Settings
+from natgrad.data.datasets import Dataset, load_dataset, load_file
 
 
 class Task(NamedTuple):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from natgrad.continual.csv_files import read_csv
-from natgrad.continual.labels import Column, encode, quote
-from natgrad.continual.npz_files import read_npz
+from natgrad.data.csv_files import read_csv
+from natgrad.data.labels import Column, encode, quote
+from natgrad.data.npz_files import read_npz
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

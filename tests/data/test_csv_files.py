@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from natgrad.continual import csv_files
-from natgrad.continual.tables import read_table
+from natgrad.data import csv_files
+from natgrad.data.tables import read_table
 
 CLEAN = "width,mass,label\n1.5,-2,cat\n0.25,1200,dog\n3,4.125,cat\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")

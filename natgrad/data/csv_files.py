@@ -11,7 +11,7 @@ from typing import NamedTuple, TextIO
 
 import numpy as np
 
-from natgrad.continual.labels import NUMBER, Column, fold, quote
+from natgrad.data.labels import NUMBER, Column, fold, quote
 
 MAX_BYTES = 2**29
 MAX_LINE = 2**22

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from natgrad.continual.labels import Column, quote
+from natgrad.data.labels import Column, quote
 
 MAX_BYTES = 2**31
 MAX_VALUES = 2**28

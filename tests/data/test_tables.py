@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from natgrad.continual.idx import read_idx
-from natgrad.continual.tables import read_table
+from natgrad.data.idx import read_idx
+from natgrad.data.tables import read_table
 
 
 def test_a_missing_file_and_another_format_are_named(tmp_path):

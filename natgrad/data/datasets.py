@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from natgrad.continual.idx import download_idx, find_idx, read_idx
-from natgrad.continual.labels import quote
-from natgrad.continual.tables import Table, read_table
+from natgrad.data.idx import download_idx, find_idx, read_idx
+from natgrad.data.labels import quote
+from natgrad.data.tables import Table, read_table
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

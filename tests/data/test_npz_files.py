@@ -5,7 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from natgrad.continual.tables import read_table
+from natgrad.data.tables import read_table
 
 X, Y = np.arange(8.0).reshape(4, 2), np.array([1, 0, 2, 1])
 

@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 
-from natgrad.continual.idx import download_idx, find_idx, read_idx
+from natgrad.data.idx import download_idx, find_idx, read_idx
 
 IDX = b"\0\0\x08\x03" + struct.pack(">3I", 2, 3, 4) + bytes(range(24))
 SHA256 = hashlib.sha256(IDX).hexdigest()
