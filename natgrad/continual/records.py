@@ -131,7 +131,7 @@ def write_record(record: Record, path: Path) -> None:
 
 def protocol(record: Record) -> dict[str, Any]:
     """What two records must share for their runs to go together. A data file may move, but not change."""
-    return as_json(record.settings) | {"data": record.checksum, "own network": record.network}
+    return as_json(record.settings) | {"test_data": None, "data": record.checksum, "own network": record.network}
 
 
 def extend(old: Record, new: Record, overwrite: bool) -> Record:

@@ -1,38 +1,67 @@
 """The protocol that every method of a run shares."""
 
-from typing import Annotated, Literal
+import os
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 from pydantic.dataclasses import dataclass
 
 STRICT = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+ONE_OR_MANY = BeforeValidator(_listed)
+_Path = Annotated[str | None, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+_AS_TEXT = BeforeValidator(lambda names: tuple(map(str, _listed(names))))
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class Settings:
     """The data, the tasks, the network and the training budget."""
 
-    dataset: Literal["digits", "mnist", "fashion-mnist"] = "digits"
+    dataset: Literal["digits", "mnist", "fashion-mnist", "cifar10", "cifar100"] = "digits"
     """The data set, unless `data` names a file."""
-    data: str | None = None
-    """Your own examples, as .npz or CSV."""
+    data: _Path = None
+    """Your own examples: .npz, CSV, or a folder of images (train/CLASS/*.png)."""
+    test_data: _Path = None
+    """Test examples, in the form of `data`. Default: a fifth of `data` is held out."""
     label: str | None = None
     """The column of `data` that holds the label."""
+    text_column: str | None = None
+    """The column of `data` that holds text, for a `backbone` to read."""
     task_column: str | None = None
     """The column of `data` that says which task a row belongs to."""
+    regression: bool = False
+    """The label is a number to predict, and not a class."""
+    image_size: PositiveInt | None = None
+    """Scale and crop the images of a folder to squares of this side."""
     stream: Literal["permuted", "split", "rotated", "given"] | None = None
     """How tasks are made. Default: given if the data names its tasks, else permuted."""
     scenario: Literal["task", "domain", "class"] = "domain"
     """task: one head a task, known at test time. domain: one shared head. class: one output a class."""
     tasks: Annotated[int, Field(ge=1, le=1000)] | None = None
     """The number of tasks. Default: 5, or one for each pair of classes in a split stream."""
+    classes_per_task: Annotated[tuple[PositiveInt, ...], ONE_OR_MANY] = ()
+    """The sizes of a split stream's tasks. The last repeats: 50 10 is 50 classes, then 10 at a time."""
+    class_order: Annotated[tuple[str, ...], _AS_TEXT] = ()
+    """The classes of a split stream in order, by name or number. Default: drawn from the seed."""
+    augment: Annotated[tuple[Literal["crop", "flip"], ...], ONE_OR_MANY] = ()
+    """Random shifts of up to an eighth of the side, and mirror images, in training."""
     pad: Annotated[int, Field(ge=0, le=64)] = 0
     """Zeros added on each side of an image."""
     network: Literal["mlp", "cnn"] = "mlp"
     """A ReLU network. The CNN has two strided convolutions before its dense layers."""
-    hidden: tuple[PositiveInt, ...] = (100, 100)
+    hidden: Annotated[tuple[PositiveInt, ...], ONE_OR_MANY] = (100, 100)
     """The widths of the hidden dense layers."""
+    backbone: _Path = None
+    """A pretrained model: its name on huggingface.co, or a folder."""
+    max_tokens: PositiveInt | None = None
+    """Cut each text to this many tokens. Default: the backbone's limit."""
     steps: PositiveInt = 500
     """Steps a task. Natural gradient takes a quarter of them."""
     batch_size: PositiveInt = 128
