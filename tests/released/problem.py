@@ -1,0 +1,46 @@
+"""The model and the runs behind the files in this folder. Its sliced weight had no Kronecker block then."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import natgrad
+from natgrad.continual import Method, Settings
+from natgrad.likelihoods import Categorical
+
+STRUCTURES = ["dense", "implicit", "diagonal", "kfac", "ekfac"]
+OPTIMIZERS = [*STRUCTURES, "scale_by_fisher"]
+SETTINGS = Settings(stream="split", scenario="class", tasks=2, hidden=(4,), steps=8, curve_points=1)
+METHODS = [Method("sgd", rate=0.1), Method("ng", "kfac-ewc", strength=10.0)]
+
+
+def apply(p, x):
+    return jnp.tanh(jnp.tanh(x @ p["w1"] + p["b1"]) * p["scale"] @ p["sliced"][:3]) @ p["w2"]
+
+
+MODEL = natgrad.Model(apply, Categorical())
+
+
+def start():
+    normal = np.random.default_rng(0).normal
+    shapes = {"w1": (3, 3), "b1": (3,), "scale": (3,), "sliced": (4, 3), "w2": (3, 3)}
+    x = normal(size=(32, 3))
+    return {name: jnp.asarray(normal(size=s)) for name, s in shapes.items()}, natgrad.Batch(x, x.argmax(1))
+
+
+def optimizer(name, batch):
+    if name == "scale_by_fisher":
+        return optax.chain(natgrad.scale_by_fisher(MODEL, batch, damping=0.1), optax.scale(-0.05))
+    return natgrad.natural_gradient(MODEL, batch, structure=name)
+
+
+def train(tx, params, state, batch, steps):
+    @jax.jit
+    def step(params, state):
+        updates, state = tx.update(jax.grad(MODEL.loss)(params, batch), state, params, batch=batch)
+        return optax.apply_updates(params, updates), state
+
+    for _ in range(steps):
+        params, state = step(params, state)
+    return params, state
