@@ -8,8 +8,9 @@ from scipy import special
 
 from natgrad import inference
 from natgrad.continual.style import figure, save_figure
-from natgrad.data.labels import fold, quote
-from natgrad.data.tables import Table, read_table
+from natgrad.data.labels import fold
+from natgrad.data.predictions import class_columns
+from natgrad.data.tables import read_table
 
 
 def calibrate(
@@ -43,8 +44,7 @@ def calibrate(
     table = read_table(file, label=label, allow_minus_infinity=True)
     if table.features.ndim > 2:
         raise ValueError(f"{file}: expected predictions [rows, classes], got {list(table.features.shape)}.")
-    values = table.features.reshape(len(table.labels), -1)
-    labels = _labels(table, values)
+    values, labels, notices = class_columns(table)
     held = _held_out(labels, holdout, shuffle) if table.is_test is None else table.is_test
 
     probabilities |= len(table.columns) == 1 and "probabilities" in fold(table.columns[0])
@@ -71,6 +71,8 @@ def calibrate(
     print(
         f"Temperature {fit.temperature:.7g}, fitted on {np.sum(~held):,} rows of {logits.shape[1]} classes."
     )
+    for notice in notices:
+        print("Warning:", notice)
     for warning in caught:
         print("Warning:", str(warning.message).replace("probabilities=True", "--probabilities"))
     print(f"\n{f'{held.sum():,} held-out rows':<24}{'before':>12}{'after':>12}")
@@ -84,27 +86,6 @@ def calibrate(
                 )
             ax.legend()
             save_figure(fig, plot)
-
-
-def _labels(table: Table, values: np.ndarray) -> np.ndarray:
-    """The column [n] of each row's class, by name: the table numbers only the classes that occur."""
-    for name, column in zip(table.columns, values.T, strict=False):
-        if len(column) >= 10 and (column[1:] > column[:-1]).all() and not (column % 1).any():
-            raise ValueError(
-                f"Column {quote(name)} looks like row numbers, not a class's predictions. Delete it."
-            )
-    headers, names = [fold(name) for name in table.columns], [fold(name) for name in table.classes]
-    count = max(values.shape[1], 2)
-    if len(set(headers)) == count and set(names) <= set(headers):
-        return np.array([headers.index(name) for name in names])[table.labels]
-    numbers = {str(i): i for i in range(count)} | ({"false": 0, "true": 1} if count == 2 else {})
-    for name in names:
-        if name not in numbers:
-            raise ValueError(
-                f"Label {quote(name)} belongs to no column. Number the classes from 0 to {count - 1}, "
-                "or head one column for each class with its label."
-            )
-    return np.array([numbers[name] for name in names])[table.labels]
 
 
 def _held_out(labels: np.ndarray, share: float, seed: int | None) -> np.ndarray:

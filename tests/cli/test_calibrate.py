@@ -58,6 +58,35 @@ def test_every_spelling_gives_the_same_report(run):
     assert run(parts, holdout=0.1) == expected
 
 
+@pytest.mark.parametrize("classes", ["logit_0,logit_1,logit_2", "0,1,2", "a,b,c"])
+@pytest.mark.parametrize(
+    ("name", "stray"),
+    [("pred", LOGITS.argmax(1)), ("n", RNG.permutation(60)), ("Confidence", RNG.uniform(size=60))],
+)
+def test_a_stray_column_is_ignored_with_a_notice(run, classes, name, stray):
+    lines = run((f"{name},{classes},label", np.c_[stray, LOGITS], LABELS)).splitlines()
+    assert lines.pop(1) == f"Warning: Column '{name}' is no class's predictions, and is ignored."
+    assert lines == run({"logits": LOGITS, "labels": LABELS}).splitlines()
+
+
+@pytest.mark.parametrize(("form", "first", "label"), [("logit_{}", 0, 0), ("V{}", 1, 0), ("p({})", 1, 1)])
+def test_columns_sorted_as_text_are_ordered_by_their_numbers(run, form, first, label):
+    rng = np.random.default_rng(1)
+    logits = 4 * rng.normal(size=(200, 12))
+    labels = (logits / 2 + rng.gumbel(size=logits.shape)).argmax(1)
+    names = np.array([form.format(first + i) for i in range(12)])
+    order = names.argsort()
+    report = run((",".join([*names[order], "label"]), logits[:, order], labels + label))
+    assert report == run({"logits": logits, "labels": labels})
+
+
+def test_a_named_class_that_never_occurs_is_kept_with_a_notice(run):
+    report = run(
+        ("owl,cat,dog,emu,label", np.c_[LOGITS, LOGITS[:, 0] - 9], np.array(["owl", "cat", "dog"])[LABELS])
+    )
+    assert "4 classes.\nWarning: No label means column 'emu'" in report
+
+
 def test_a_class_that_never_occurs_does_not_shift_the_labels(run):
     padded = np.column_stack([np.full(60, -np.inf), LOGITS])
     report = run({"logits": padded, "labels": LABELS + 1})
@@ -90,7 +119,10 @@ def test_sorted_rows_must_be_shuffled(run):
     ("content", "options", "message"),
     [
         (("a,b,c,label", LOGITS, LABELS + 1), {}, "'3' belongs to no column"),
-        (("id,a,b,c,label", np.column_stack([np.arange(60), LOGITS]), LABELS), {}, "row numbers"),
+        (("a,b,c,age,label", np.c_[LOGITS, 30 + LOGITS[:, 0]], LABELS), {}, "No label means column 'age'"),
+        (("z0,z1,z2,p0,p1,p2,label", np.c_[LOGITS, LOGITS], LABELS), {}, "Both 'z0' and 'p0'"),
+        (("z1,z2,z3,label", LOGITS, LABELS % 2 + 1), {}, "first or the second"),
+        (("z0,z1,z3,label", LOGITS, LABELS), {}, "'2' belongs to no column"),
         (("a,b,c,label", LOGITS, LABELS), {"probabilities": True}, "sum to 1"),
         (("a,b,c,label", LOGITS, LABELS), {"holdout": 1.0}, "--holdout"),
         (("a,b,c,label", LOGITS, LABELS), {"holdout": 0.001}, "none to score"),
