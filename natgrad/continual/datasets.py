@@ -1,5 +1,5 @@
-"""Another import path for `natgrad.data.datasets`."""
+"""Another import path for `natgrad.data`."""
 
-from natgrad.data.datasets import Dataset, load_dataset, load_file
+from natgrad.data import Dataset, load_dataset, load_file
 
 __all__ = ["Dataset", "load_dataset", "load_file"]

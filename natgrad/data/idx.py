@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from natgrad.data.downloads import download
+
 MAX_BYTES = 2**28
 
 
@@ -59,26 +61,5 @@ def find_idx(folder: Path, name: str) -> Path:
 
 def download_idx(folder: Path, name: str, *, mirrors: Sequence[str], sha256: str) -> Path:
     """`name`.gz in the cache `folder`, fetched if absent from the first mirror that has it intact."""
-    import pooch
-    import requests
-
-    def checked(url: str, temporary: str, cache: pooch.Pooch) -> None:
-        """pooch moves the temporary file into the cache only if this returns."""
-        pooch.HTTPDownloader(timeout=20, chunk_size=2**16)(url, temporary, cache)
-        _read(Path(temporary), sha256)
-
-    packed, failures = f"{name}.gz", []
-    for mirror in mirrors:
-        try:
-            return Path(pooch.Pooch(folder, mirror, {packed: None}).fetch(packed, downloader=checked))
-        except requests.RequestException as error:
-            cause = (
-                "the connection failed" if error.response is None else f"HTTP {error.response.status_code}"
-            )
-            failures.append(f"{mirror}: {cause}")
-        except ValueError as error:
-            failures.append(f"{mirror}: {error}")
-    raise ConnectionError(
-        f"Could not download {packed} ({'; '.join(failures)}). "
-        "Check the network, or give --data-dir a folder that holds the four IDX files."
-    )
+    advice = "give --data-dir a folder that holds the four IDX files"
+    return download(folder, f"{name}.gz", mirrors, check=lambda path: _read(path, sha256), advice=advice)

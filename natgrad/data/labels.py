@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+MAYBE_THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 _MISSING = {"", "?", "na", "n/a", "nan", "<na>", "null", "#n/a", "#value!", "#ref!", "#div/0!", "#name?"}
 
 
@@ -18,6 +19,18 @@ class Column(NamedTuple):
     spellings: list[str]
     codes: np.ndarray
     where: Callable[[int], str]
+
+
+def joined(first: Column, second: Column) -> Column:
+    """The rows of `first`, then those of `second`."""
+    numbers = {text: i for i, text in enumerate(dict.fromkeys(first.spellings + second.spellings))}
+    codes = [np.array([numbers[text] for text in part.spellings])[part.codes] for part in (first, second)]
+    split = len(first.codes)
+    return Column(
+        list(numbers),
+        np.concatenate(codes),
+        lambda i: first.where(i) if i < split else second.where(i - split),
+    )
 
 
 def fold(text: str) -> str:
@@ -41,6 +54,8 @@ def encode(column: Column, *, sort_text: bool) -> tuple[np.ndarray, tuple[str, .
     for i in np.argsort(first):
         groups.setdefault(_meaning(texts[i], column.where(first[i])), []).append(i)
 
+    whole = {i: texts[i] for key, members in groups.items() if isinstance(key, int) for i in members}
+    _refuse_thousands(whole, lambda i: column.where(first[i]))
     words = [key for key in groups if isinstance(key, str)]
     numbers = sorted(key for key in groups if isinstance(key, int))
     keys: list[int | str] = [*numbers, *(sorted(words) if sort_text else words)]
@@ -63,6 +78,16 @@ def encode(column: Column, *, sort_text: bool) -> tuple[np.ndarray, tuple[str, .
     return indices[column.codes], tuple(names)
 
 
+def _refuse_thousands(numbers: dict[int, str], where: Callable[[int], str]) -> None:
+    """1,000 is one only where every number has three decimals. Beside 1 or 500 it may be a thousand."""
+    for i in (i for i, text in numbers.items() if re.fullmatch(MAYBE_THOUSANDS, text.replace("−", "-"))):
+        for other in (text for text in numbers.values() if not text.endswith(numbers[i][-4:])):
+            raise ValueError(
+                f"{where(i)}: {quote(numbers[i])} is ambiguous beside {quote(other)}: {numbers[i][-4]!r} may "
+                "mark decimals or thousands. Write whole numbers with digits alone."
+            )
+
+
 def _meaning(text: str, where: str) -> int | str:
     """The whole number that `text` spells, or else what all spellings of its name share."""
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
@@ -74,5 +99,8 @@ def _meaning(text: str, where: str) -> int | str:
         return key
     value = float(key.replace(",", "."))
     if not value.is_integer() or abs(value) >= 2**53:
-        raise ValueError(f"{where}: {quote(text)} is no category. Use text, or whole numbers below 2^53.")
+        raise ValueError(
+            f"{where}: {quote(text)} is no category. Use text, or whole numbers below 2^53. "
+            "For a number to predict, see --regression."
+        )
     return int(value)

@@ -25,24 +25,27 @@ Parts = dict[str, np.ndarray]  # by name: one array, or the training array and t
 
 
 class Arrays(NamedTuple):
-    """The features, in one or two parts, and the labels and tasks of all their rows."""
+    """The features, in one or two parts, and the labels and tasks of all their rows.
+
+    In regression the labels are numbers [n, k].
+    """
 
     features: Parts
-    labels: Column
+    labels: Column | np.ndarray
     tasks: Column | None
 
 
-def read_npz(path: Path, *, label: str | None, task: str | None) -> Arrays:
+def read_npz(path: Path, *, label: str | None, task: str | None, regression: bool = False) -> Arrays:
     """Reads only the arrays that it needs, and never a pickle."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                return _read(archive, label, task)
+                return _read(archive, label, task, regression)
         except _DAMAGE:
             raise ValueError("damaged, or not an .npz archive. Save it again with numpy.savez.") from None
 
 
-def _read(archive: zipfile.ZipFile, label: str | None, task: str | None) -> Arrays:
+def _read(archive: zipfile.ZipFile, label: str | None, task: str | None, regression: bool) -> Arrays:
     size = sum(member.file_size for member in archive.infolist())
     if size > MAX_BYTES:
         raise ValueError(f"unpacks to {size:,} bytes, over the limit of {MAX_BYTES:,}. Use fewer rows.")
@@ -61,18 +64,43 @@ def _read(archive: zipfile.ZipFile, label: str | None, task: str | None) -> Arra
         raise ValueError(f"holds {count:,} values, over the limit of {MAX_VALUES:,}. Use fewer rows.")
 
     labels, tasks, features = ({key: _load(archive, key) for key in names} for names in wanted)
-    for key, values in features.items():
+    for key, values in (features | labels if regression else features).items():
         if not np.can_cast(values.dtype, np.float64):
-            raise ValueError(
-                f"array {quote(key)} holds {values.dtype}. Convert features with .astype(float)."
-            )
+            kind = "features" if key in features else "targets"
+            raise ValueError(f"array {quote(key)} holds {values.dtype}. Convert {kind} with .astype(float).")
     rows = [len(values) for values in features.values()]
     if len({values.shape[1:] for values in features.values()}) > 1:
         raise ValueError(f"{_shapes(features)} must agree in every axis but the first.")
     for parts in filter(None, (labels, tasks)):
         if [len(values) for values in parts.values()] != rows:
             raise ValueError(f"{_shapes(parts)} must have one row for each row of {_shapes(features)}.")
-    return Arrays(features, _column(labels), _column(tasks) if tasks else None)
+    return Arrays(
+        features, _targets(labels) if regression else _column(labels), _column(tasks) if tasks else None
+    )
+
+
+def first_not_finite(values: np.ndarray, *, minus_infinity: bool = False) -> tuple[int, ...] | None:
+    """The index of the first value that is not allowed."""
+    good = values < np.inf if minus_infinity else np.isfinite(values)
+    return None if good.all() else tuple(map(int, np.unravel_index(good.argmin(), good.shape)))
+
+
+def check_finite(parts: Parts, *, minus_infinity: bool = False) -> None:
+    """Name the first value that is not allowed."""
+    for key, values in parts.items():
+        if at := first_not_finite(values, minus_infinity=minus_infinity):
+            raise ValueError(
+                f"{key}{list(at)} is {values[at]}, not a finite number. Replace it or drop the row."
+            )
+
+
+def _targets(parts: Parts) -> np.ndarray:
+    """float64 [n, k] from [n] or [n, k]."""
+    check_finite(parts)
+    targets = [values[:, None] if values.ndim == 1 else values for values in parts.values()]
+    if targets[0].ndim > 2 or targets[0].shape[1:] != targets[-1].shape[1:]:
+        raise ValueError(f"{_shapes(parts)} must hold one number a row, or rows of one length.")
+    return np.concatenate(targets, dtype=np.float64)
 
 
 def _find(keys: list[str], names: Sequence[str], role: str, *, required: bool = True) -> list[str]:

@@ -3,12 +3,12 @@
 import dataclasses
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from natgrad.data.csv_files import read_csv
-from natgrad.data.labels import Column, encode, quote
-from natgrad.data.npz_files import read_npz
+from natgrad.data.labels import Column, encode, fold, joined, quote
+from natgrad.data.npz_files import check_finite, first_not_finite, read_npz
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -16,8 +16,8 @@ class Table:
     """Labelled rows, in the order of the file.
 
     Attributes:
-        features: float64 [n, ...].
-        labels: int32 [n], indices into `classes`.
+        features: float64 [n, ...], uint8 images, or an object array [n] of texts.
+        labels: int32 [n], indices into `classes`. In regression float64 [n, k], with no classes.
         classes: The labels that occur. Whole numbers are in numeric order and spelled as `str(int)`,
             so `int(classes[labels[i]])` is the number in row i.
         tasks: int32 [n], indices into `task_names`, or None.
@@ -35,11 +35,25 @@ class Table:
     is_test: np.ndarray | None = None
 
 
+class _File(NamedTuple):
+    """A table whose labels and tasks are still as they are spelled."""
+
+    features: np.ndarray
+    columns: tuple[str, ...]
+    labels: Column | np.ndarray
+    tasks: Column | None
+    is_test: np.ndarray | None
+
+
 def read_table(
     path: str | os.PathLike[str],
     *,
     label: str | None = None,
     task: str | None = None,
+    text: str | None = None,
+    test: str | os.PathLike[str] | None = None,
+    regression: bool = False,
+    keep_uint8: bool = False,
     allow_minus_infinity: bool = False,
 ) -> Table:
     """Read a .npz or CSV file, or raise a ValueError or OSError whose message is fit to print.
@@ -48,56 +62,107 @@ def read_table(
         path: The file.
         label: The column or array of labels, if it has none of the usual names.
         task: That of tasks. By default one named "task" is used if there is one.
+        text: The column of a CSV whose text is the input, in the place of numbers.
+        test: A second file, with the test rows.
+        regression: The labels are numbers to predict.
+        keep_uint8: Leave uint8 images as they are.
         allow_minus_infinity: Accept −inf among the features: the logit of an impossible class.
     """
-    path = Path(path)
-    if not path.is_file():
-        raise FileNotFoundError(f"{path}: {'not a regular' if path.exists() else 'no such'} file.")
-    try:
-        if path.suffix.lower() == ".npz":
-            return _from_npz(path, label, task, allow_minus_infinity)
-        if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-            return _from_csv(path, label, task, allow_minus_infinity)
-        raise ValueError("not a .npz, .csv, .tsv or .txt file. Unpack it, or save it as one of those.")
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+
+    def read(path: Path) -> _File:
+        if not path.is_file():
+            raise FileNotFoundError(f"{path}: {'not a regular' if path.exists() else 'no such'} file.")
+        try:
+            if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+                file = _from_csv(path, label, task, text, regression, allow_minus_infinity)
+            elif path.suffix.lower() != ".npz":
+                raise ValueError(
+                    "not a .npz, .csv, .tsv or .txt file. Unpack it, or save it as one of those."
+                )
+            elif text is not None:
+                raise ValueError("--text-column names a column of a CSV file. Save the texts as one.")
+            else:
+                file = _from_npz(path, label, task, regression, allow_minus_infinity)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        labels = _placed(file.labels, path) if isinstance(file.labels, Column) else file.labels
+        return file._replace(labels=labels, tasks=file.tasks and _placed(file.tasks, path))
+
+    file = read(Path(path).expanduser())
+    if test is not None:
+        file = _with_test(file, read(Path(test).expanduser()), path, test)
+    x = file.features
+    if x.dtype != object and not (keep_uint8 and x.dtype == np.uint8 and x.ndim > 2):
+        x = np.ascontiguousarray(x, np.float64)
+    labels, classes = (
+        encode(file.labels, sort_text=True) if isinstance(file.labels, Column) else (file.labels, ())
+    )
+    tasks, task_names = (None, ()) if file.tasks is None else encode(file.tasks, sort_text=False)
+    return Table(x, labels, classes, tasks, task_names, file.columns, file.is_test)
 
 
-def _from_csv(path: Path, label: str | None, task: str | None, minus_infinity: bool) -> Table:
-    features, columns, rows, labels, tasks = read_csv(path, label=label, task=task)
-    if at := _not_finite(features, minus_infinity):
+def _placed(column: Column, path: Path) -> Column:
+    return column._replace(where=lambda i: f"{path}: {column.where(i)}")
+
+
+def _from_csv(
+    path: Path, label: str | None, task: str | None, text: str | None, regression: bool, minus_infinity: bool
+) -> _File:
+    from natgrad.data.csv_files import read_csv  # Arrow is slow to import
+
+    x, columns, rows, labels, tasks = read_csv(path, label=label, task=task, text=text, regression=regression)
+    if text is None and (at := first_not_finite(x, minus_infinity=minus_infinity)):
         raise ValueError(
-            f"row {rows[at[0]]}, column {quote(columns[at[1]])}: {features[at]} is not a finite number. "
+            f"row {rows[at[0]]}, column {quote(columns[at[1]])}: {x[at]} is not a finite number. "
             "Replace it or delete the row."
         )
-    return _table(features, columns, labels, tasks, None)
+    return _File(x, columns, labels, tasks, None)
 
 
-def _from_npz(path: Path, label: str | None, task: str | None, minus_infinity: bool) -> Table:
-    parts, labels, tasks = read_npz(path, label=label, task=task)
-    for key, values in parts.items():
-        if at := _not_finite(values, minus_infinity):
+def _from_npz(
+    path: Path, label: str | None, task: str | None, regression: bool, minus_infinity: bool
+) -> _File:
+    parts, labels, tasks = read_npz(path, label=label, task=task, regression=regression)
+    check_finite(parts, minus_infinity=minus_infinity)
+    name, x = next(iter(parts)), np.concatenate(list(parts.values()))
+    return _File(x, (name,), labels, tasks, np.arange(len(x)) >= len(parts[name]) if len(parts) > 1 else None)
+
+
+def _with_test(train: _File, test: _File, path: object, test_path: object) -> _File:
+    """The rows of both files. A CSV's columns are matched by name."""
+    if train.is_test is not None or test.is_test is not None:
+        owner = test_path if train.is_test is None else path
+        raise ValueError(f"{owner} has training and test parts of its own. Leave out --test-data.")
+    if (train.tasks is None) != (test.tasks is None):
+        raise ValueError(f"Only one of {path} and {test_path} names its rows' tasks. Name them in both.")
+    x = test.features
+    if all(part.features.shape[1:] == (len(part.columns),) for part in (train, test)) and x.shape[1] > 1:
+        places = {fold(name): j for j, name in enumerate(test.columns)}
+        places |= {name: j for j, name in enumerate(test.columns)}
+        order = [places.get(name, places.get(fold(name), -1)) for name in train.columns]
+        lone = [name for name, j in zip(train.columns, order, strict=True) if j < 0]
+        for name in lone or [test.columns[j] for j in sorted(set(range(x.shape[1])) - set(order))]:
             raise ValueError(
-                f"{key}{list(at)} is {values[at]}, not a finite number. Replace it or drop the row."
+                f"Only one of {path} and {test_path} has a column {quote(name)}. Give both the same."
             )
-    name = next(iter(parts))
-    features = np.concatenate(list(parts.values()), dtype=np.float64)
-    is_test = np.arange(len(features)) >= len(parts[name]) if len(parts) > 1 else None
-    return _table(features, (name,), labels, tasks, is_test)
-
-
-def _not_finite(values: np.ndarray, minus_infinity: bool) -> tuple[int, ...] | None:
-    """The index of the first value that is not allowed."""
-    good = values < np.inf if minus_infinity else np.isfinite(values)
-    return None if good.all() else tuple(map(int, np.unravel_index(good.argmin(), good.shape)))
-
-
-def _table(
-    features: np.ndarray,
-    columns: tuple[str, ...],
-    labels: Column,
-    tasks: Column | None,
-    is_test: np.ndarray | None,
-) -> Table:
-    task_indices, task_names = (None, ()) if tasks is None else encode(tasks, sort_text=False)
-    return Table(features, *encode(labels, sort_text=True), task_indices, task_names, columns, is_test)
+        x = x[:, order]
+    for kind, ours, theirs in (("an example", train.features, x), ("a target", train.labels, test.labels)):
+        if (
+            isinstance(ours, np.ndarray)
+            and isinstance(theirs, np.ndarray)
+            and ours.shape[1:] != theirs.shape[1:]
+        ):
+            raise ValueError(
+                f"{test_path}: {kind} has shape {theirs.shape[1:]}, but {ours.shape[1:]} in {path}. "
+                "Give both the same form."
+            )
+    labels: Column | np.ndarray
+    if isinstance(train.labels, Column) and isinstance(test.labels, Column):
+        labels = joined(train.labels, test.labels)
+    else:
+        labels = np.concatenate([train.labels, test.labels])
+    x, tasks = (
+        np.concatenate([train.features, x]),
+        train.tasks and test.tasks and joined(train.tasks, test.tasks),
+    )
+    return _File(x, train.columns, labels, tasks, np.arange(len(x)) >= len(train.features))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from natgrad.data import csv_files
+from natgrad.data import csv_cells, csv_files
 from natgrad.data.tables import read_table
 
 CLEAN = "width,mass,label\n1.5,-2,cat\n0.25,1200,dog\n3,4.125,cat\n"
@@ -126,4 +126,4 @@ def test_a_file_over_the_limit_is_refused_unread(read, monkeypatch):
 
 def test_an_endless_line_is_refused(read):
     with pytest.raises(ValueError, match="row 5 is over the limit"):
-        read(CLEAN + "1," * csv_files.MAX_LINE)
+        read(CLEAN + "1," * csv_cells.MAX_LINE)

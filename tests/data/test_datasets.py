@@ -8,8 +8,7 @@ import pytest
 from sklearn.datasets import load_digits
 from sklearn.preprocessing import StandardScaler
 
-from natgrad.data import datasets
-from natgrad.data.datasets import load_dataset, load_file
+from natgrad.data import datasets, load_dataset, load_file
 
 MNIST = Path(__file__).parents[3] / "shared" / "data" / "mnist"
 

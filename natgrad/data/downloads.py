@@ -1,0 +1,32 @@
+"""A file fetched once into a cache, from the first mirror that has it intact."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+
+def download(
+    folder: Path, name: str, mirrors: Sequence[str], *, check: Callable[[Path], object], advice: str
+) -> Path:
+    """The file `name` in the cache `folder`. `check` raises a ValueError for a damaged download."""
+    import pooch
+    import requests
+
+    def checked(url: str, temporary: str, cache: pooch.Pooch) -> None:
+        """pooch moves the temporary file into the cache only if this returns."""
+        pooch.HTTPDownloader(timeout=20, chunk_size=2**16)(url, temporary, cache)
+        check(Path(temporary))
+
+    failures = []
+    for mirror in mirrors:
+        try:
+            return Path(pooch.Pooch(folder, mirror, {name: None}).fetch(name, downloader=checked))
+        except requests.RequestException as error:
+            cause = (
+                "the connection failed" if error.response is None else f"HTTP {error.response.status_code}"
+            )
+            failures.append(f"{mirror}: {cause}")
+        except ValueError as error:
+            failures.append(f"{mirror}: {error}")
+    raise ConnectionError(
+        f"Could not download {name} ({'; '.join(failures)}). Check the network, or {advice}."
+    )
