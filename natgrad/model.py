@@ -255,10 +255,14 @@ def data_faults(likelihood: Likelihood, outputs: Array, batch: Batch) -> dict[st
             jnp.isfinite(batch.weights) & (batch.weights >= 0)
         ).all()
     if batch.targets is not None:
-        if batch.targets.shape[: batch.targets.ndim - likelihood.target_ndim] != terms:
+        shape, needed = batch.targets.shape, likelihood.target_shape(outputs)
+        if len(shape) != len(needed) or any(
+            n not in (None, size) for size, n in zip(shape, needed, strict=True)
+        ):
             raise ValueError(
                 f"targets have shape {batch.targets.shape}, but {name} with outputs of shape {outputs.shape} "
-                f"needs {terms}. Nothing is broadcast: reshape the targets, or turn one-hot rows into labels."
+                f"needs {needed}. Nothing is broadcast: reshape the targets. One-hot rows take "
+                "SoftCategorical()."
             )
         outside = keep(~likelihood.in_support(outputs, jnp.asarray(batch.targets)), batch.weights)
         faults[

@@ -1,3 +1,5 @@
+import importlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -110,3 +112,52 @@ def test_a_users_likelihood_needs_two_methods():
 def test_impossible_constants_are_refused(build):
     with pytest.raises(ValueError, match="must be"):
         build()
+
+
+LOGITS, KEY = np.array([[0.3, -1.0, 0.8], [0.0, -np.inf, -0.4]]), jax.random.key(0)
+
+
+def test_smoothing_is_a_soft_target_spread_over_the_classes_that_are_not_masked():
+    soft = np.array([[0.1, 0.8, 0.1], [0.85, 0, 0.15]])
+    expected = (soft * np.where(soft > 0, special.log_softmax(LOGITS, -1), 0)).sum(-1)
+    for likelihood, targets in (lik.Categorical(smoothing=0.3), [1, 0]), (lik.SoftCategorical(), soft):
+        outputs, targets = jnp.asarray(LOGITS), jnp.asarray(targets)
+        np.testing.assert_allclose(likelihood.log_prob(outputs, targets), expected)
+        score = likelihood.observed_score(outputs, targets)
+        np.testing.assert_allclose(score, soft - special.softmax(LOGITS, -1), atol=1e-15)
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [lik.Categorical(smoothing=0.3), lik.SoftCategorical(), lik.Weighted(lik.Categorical(), 0.3)],
+)
+def test_check_accepts_a_right_root_with_masked_and_rare_classes(likelihood):
+    assert lik.check(likelihood, np.vstack([LOGITS, [0, 9, -30], [0, 0, -8]]), KEY) is None
+
+
+@pytest.mark.parametrize(
+    ("method", "change", "message"),
+    [
+        ("root", 1.15, r"root disagrees.*2\.66"),
+        ("root", 0.9, "root disagrees"),
+        ("sample", 1.1, "average to 0"),
+    ],
+)
+def test_check_names_the_method_that_is_wrong(method, change, message):
+    wrong = type("Mine", (lik.Poisson,), {method: lambda *args: change * getattr(lik.Poisson, method)(*args)})
+    with pytest.raises(ValueError, match=message):
+        lik.check(wrong(), np.array([0.7, 1.5]), KEY)
+
+
+@pytest.mark.parametrize("library", ["distrax", "numpyro.distributions"])
+def test_a_distribution_of_another_library_is_the_built_in_likelihood(library):
+    normal = importlib.import_module(library).Normal
+    theirs, ours = (
+        lik.from_distribution(lambda z: normal(z[..., 0], jnp.exp(z[..., 1]))),
+        FAMILIES["heteroscedastic"],
+    )
+    outputs, targets = jnp.array(ours[1]), jnp.array([0.5, -1.0])
+    np.testing.assert_allclose(theirs.log_prob(outputs, targets), ours[0].log_prob(outputs, targets))
+    assert (theirs.target_shape(outputs), theirs.has_root) == ((2,), False)
+    scores = theirs.sampled_score(KEY, jnp.broadcast_to(outputs[0], (40_000, 2)))
+    np.testing.assert_allclose(scores.T @ scores / 40_000, np.diag([np.e, 2]), atol=0.1)

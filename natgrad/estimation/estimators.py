@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.likelihoods import Categorical, Likelihood
+from natgrad.likelihoods import Likelihood
 from natgrad.model import Batch, expand, keep
 
 ESTIMATORS = ("exact", "sampled", "empirical")
@@ -58,21 +58,22 @@ def cotangents(
     shape, size = outputs.shape[1:], math.prod(outputs.shape[1:])
     if estimator == "exact":
         require_few_outputs(shape)
-        idle = int(type(likelihood).root is Categorical.root and shape[-1] > 1)  # its last column is zero
+        idle = shape[-1] - likelihood.root_rank(shape[-1]) if shape else 0  # columns of S that are zero
         columns = (*shape[:-1], shape[-1] - idle) if shape else ()
 
         def column(i: Array) -> Array:
-            place = i + i // columns[-1] if idle else i
+            place = i + idle * (i // columns[-1]) if idle else i
             unit = jax.nn.one_hot(place, size, dtype=outputs.dtype).reshape(shape)
             return weighted_root(likelihood, outputs, chunk.weights, jnp.broadcast_to(unit, outputs.shape))
 
         return column, math.prod(columns)
-    safe, targets = keep(outputs, chunk.weights), chunk.targets
-    if estimator != "empirical":
+    safe = keep(outputs, chunk.weights)
+    if estimator == "empirical":
+        score = likelihood.observed_score(safe, chunk.targets)
+    else:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
-        if estimator == "signs":
+        if estimator == "signs" and likelihood.has_root:
             signs = jax.vmap(lambda k: jax.random.rademacher(k, shape, outputs.dtype))(keys)
             return lambda _: weighted_root(likelihood, outputs, chunk.weights, signs), 1
-        targets = jax.vmap(likelihood.sample)(keys, safe)
-    score = jax.grad(lambda z: likelihood.log_prob(z, targets).sum())(safe)
+        score = jax.vmap(likelihood.sampled_score)(keys, safe)
     return lambda _: _weighted(score, outputs, chunk.weights), 1

@@ -12,7 +12,6 @@ from natgrad import ewc
 from natgrad.checks import PyTree, is_float
 from natgrad.estimation.estimators import output_product
 from natgrad.estimation.examples import Examples, as_one_example, separately
-from natgrad.likelihoods import Gaussian, Laplace
 from natgrad.model import Batch, Model, data_faults, keep, masked, row_count, total_weight, weight_fault
 from natgrad.operators.space import Leaves, Space, ravel, working_dtype
 from natgrad.sharding import mesh_of
@@ -63,7 +62,7 @@ class Problem:
         self.valid = ~jnp.array(list(faults.values()), bool).any()
         self.hessian, self.fingerprint = None, self._fingerprint()
         self.terms = max(row_count(self.batch), math.prod(self.outputs.shape[:-1]))
-        self.capped = not isinstance(model.likelihood, Gaussian | Laplace)
+        self.capped = model.likelihood.output_units != "targets"
         self.large = self.space.size >= _MANY_PARAMETERS
         self.penalised = self.fingerprint != 0
         self.bold = ~self.penalised & (self.terms >= LARGE_BATCH)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.estimation.estimators import transposed_root
-from natgrad.likelihoods import HeteroscedasticGaussian
 from natgrad.model import Batch, map_rows, output_loss, row_count, weighted_mean
 from natgrad.operators.space import Leaves, inner
 from natgrad.optimizer.problem import LARGE_BATCH, Problem, Tangent
@@ -84,7 +83,7 @@ class QuadraticModel:
             # A confidently wrong example has a large gradient and no curvature, so m would trust any step.
             squares = (c[0] * changes[0] + c[1] * changes[1]) ** 2
             total = weighted_mean(squares, weights).astype(dtype)
-            if isinstance(problem.model.likelihood, HeteroscedasticGaussian):
+            if problem.model.likelihood.output_units == "mixed":
                 total = c @ fisher @ c  # the mean in units of its predicted scale
             entries = math.prod(squares.shape[1 if weights is None else weights.ndim :])
             limits.append(_OUTPUT_CAP * (total / entries) ** -0.5)

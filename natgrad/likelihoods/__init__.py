@@ -1,0 +1,28 @@
+"""Distributions over targets, parameterised by a model's outputs.
+
+Log-probabilities keep their constants. A *term* is one target with the outputs that describe it.
+"""
+
+from natgrad.likelihoods.base import Likelihood
+from natgrad.likelihoods.categorical import Categorical, SoftCategorical
+from natgrad.likelihoods.checking import check
+from natgrad.likelihoods.continuous import Gamma, Gaussian, HeteroscedasticGaussian, Laplace
+from natgrad.likelihoods.counts import Bernoulli, Binomial, Poisson
+from natgrad.likelihoods.distributions import from_distribution
+from natgrad.likelihoods.weighted import Weighted
+
+__all__ = [
+    "Bernoulli",
+    "Binomial",
+    "Categorical",
+    "Gamma",
+    "Gaussian",
+    "HeteroscedasticGaussian",
+    "Laplace",
+    "Likelihood",
+    "Poisson",
+    "SoftCategorical",
+    "Weighted",
+    "check",
+    "from_distribution",
+]

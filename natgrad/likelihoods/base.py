@@ -1,0 +1,69 @@
+"""What a likelihood gives, and what it states about itself."""
+
+from abc import ABC, abstractmethod
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Likelihood(ABC):
+    """Subclass this with `log_prob`, and with `root`, `sample` or both. The rest has defaults.
+
+    Attributes:
+        event_ndim: How many trailing axes of the outputs make one term.
+        target_ndim: How many trailing axes of the targets make one term.
+        support: The valid targets, in words, for error messages.
+        output_units: "none" for logits and logarithms, where a change of 1 is large in itself; "targets"
+            for a location; "mixed" where a term has both kinds. `natural_gradient` limits its steps by this.
+    """
+
+    event_ndim: int = 0
+    target_ndim: int = 0
+    support: str = "finite numbers"
+    output_units: Literal["none", "targets", "mixed"] = "none"
+
+    @abstractmethod
+    def log_prob(self, outputs: Array, targets: Array) -> Array:
+        """log p(targets | outputs), one value a term."""
+
+    def root(self, outputs: Array, v: Array) -> Array:
+        """S·v for each term, where S·Sᵀ is the Fisher information of the outputs. `v` has their shape."""
+        raise NotImplementedError(
+            f"{type(self).__name__} has no `root`, so its exact Fisher is not known. Pass "
+            'estimator="sampled" and key=jax.random.key(0), which is unbiased, or give it a `root` method.'
+        )
+
+    def sample(self, key: Array, outputs: Array) -> Array:
+        """Targets drawn from the distribution, for `estimator="sampled"`."""
+        raise NotImplementedError(f'Give {type(self).__name__} a `sample` method, or use estimator="exact".')
+
+    def kl(self, outputs: Array, other: Array) -> Array:
+        """KL(p(· | outputs) ‖ p(· | other)), one value a term, for `natgrad.kl`."""
+        raise NotImplementedError(f"Give {type(self).__name__} a `kl` method to use natgrad.kl.")
+
+    def in_support(self, outputs: Array, targets: Array) -> Array:
+        """Whether each target is valid."""
+        return jnp.isfinite(targets)
+
+    def target_shape(self, outputs: Array) -> tuple[int | None, ...]:
+        """The shape of the targets for these outputs. None stands for any length."""
+        return (*outputs.shape[: outputs.ndim - self.event_ndim], *[None] * self.target_ndim)
+
+    @property
+    def has_root(self) -> bool:
+        """Whether `root` is given. Without it, the optimizers sample."""
+        return type(self).root is not Likelihood.root
+
+    def root_rank(self, size: int) -> int:
+        """How many leading entries of the last axis of `v`, of length `size`, `root` reads."""
+        return size
+
+    def observed_score(self, outputs: Array, targets: Array) -> Array:
+        """The s whose s·sᵀ is a term's empirical Fisher: the gradient of `log_prob` in the outputs."""
+        return jax.grad(lambda z: self.log_prob(z, targets).sum())(outputs)
+
+    def sampled_score(self, key: Array, outputs: Array) -> Array:
+        """A random s whose s·sᵀ has a term's Fisher as its mean: the score of a sampled target."""
+        return self.observed_score(outputs, self.sample(key, outputs))
