@@ -11,6 +11,14 @@ PyTree = Any
 Scalar = float | jax.Array
 
 
+class NotFiniteError(ValueError):
+    """A value overflowed or is NaN, as when training has diverged."""
+
+
+class NotFinite(str):
+    """The message of a fault that `guard` raises as a `NotFiniteError`."""
+
+
 def known(flag: Any) -> bool | None:
     """The truth of a scalar, or None while it is traced."""
     return None if isinstance(flag, jax.core.Tracer) else bool(flag)
@@ -20,7 +28,7 @@ def guard(value: PyTree, faults: Mapping[str, Any]) -> PyTree:
     """`value`, unless a fault holds. `faults` maps each error message to a boolean scalar."""
     for message, flag in faults.items():
         if known(flag):
-            raise ValueError(message)
+            raise (NotFiniteError if isinstance(message, NotFinite) else ValueError)(message)
     hidden = [flag for flag in faults.values() if known(flag) is None]
     if not hidden:
         return value
@@ -50,9 +58,8 @@ def require_scalar(name: str, value: Any, *, positive: bool = False) -> None:
         or (0 <= float(value) < np.inf and not (positive and float(value) == 0))
     ):
         return
-    raise ValueError(
-        f"{name} must be a finite number {'above' if positive else 'of at least'} 0; got {value}."
-    )
+    error = NotFiniteError if np.ndim(value) == 0 and not np.isfinite(float(value)) else ValueError
+    raise error(f"{name} must be a finite number {'above' if positive else 'of at least'} 0; got {value}.")
 
 
 def require_count(name: str, value: Any) -> None:

@@ -15,7 +15,7 @@ from natgrad.likelihoods import Gaussian
 from natgrad.model import Batch, Model, as_batch
 from natgrad.operators import Operator
 from natgrad.operators.base import pytree
-from natgrad.operators.space import Leaves, Space, grown
+from natgrad.operators.space import Leaves, grown
 
 GROW = "If a head was added or widened, call penalty = penalty.grow(params) first."
 
@@ -37,7 +37,7 @@ class Penalty(ABC):
 
     def __call__(self, params: PyTree) -> Array:
         """The penalty, a scalar to add to a loss."""
-        return jnp.asarray(sum(t.strength / 2 * t.fisher.quadratic(t._offset(params)) for t in self.terms))
+        return jnp.asarray(sum(t.strength / 2 * t.fisher.quadratic(offset(t, params)) for t in self.terms))
 
     def __add__(self, other: "Penalty") -> "Penalty":
         if not isinstance(other, Penalty):
@@ -128,31 +128,14 @@ class EWC(Penalty):
         """
         require_scalar("decay", decay)
         self.fisher.space.require(fisher.space, GROW)
-        if type(fisher) is not type(self.fisher):
-            raise ValueError(
-                f"consolidate needs two Fishers of one explicit structure, but the penalty's is "
-                f"{type(self.fisher).__name__} and the new one is {type(fisher).__name__}. Estimate both "
-                "with one `structure`, or keep one term a task with penalty_a + penalty_b."
-            )
         return EWC(_merged(self.fisher, decay, fisher), params, self.strength)
 
     def grow(self, params: PyTree) -> "EWC":
-        old, new = self.fisher.space, Space.of(params)
-        shapes = dict(zip(new.paths, new.shapes, strict=True))
-        for path, before in zip(old.paths, old.shapes, strict=True):
-            after = shapes.get(path)
-            if after is None or len(after) != len(before) or any(map(int.__lt__, after, before)):
-                raise ValueError(
-                    f"params{path} had shape {before}, and now has {'gone' if after is None else after}. "
-                    "grow only adds leaves and widens axes: keep every old leaf under its old path."
-                )
+        larger = self.fisher.grow(params)
+        old, new = self.fisher.space, larger.space
         anchor = grown(old.flatten(self.anchor), old, new, self.fisher.count.dtype)
         anchor = [x.astype(leaf.dtype) for x, leaf in zip(anchor, new.flatten(params), strict=True)]
-        return EWC(self.fisher._grown(new), new.unflatten(anchor), self.strength)
-
-    def _offset(self, params: PyTree) -> PyTree:
-        space = self.fisher.space
-        return jax.tree.map(jnp.subtract, space.unflatten(space.flatten(params, GROW)), self.anchor)
+        return EWC(larger, new.unflatten(anchor), self.strength)
 
 
 @pytree
@@ -177,13 +160,19 @@ class PenaltySum(Penalty):
 
 @jax.jit
 def _merged(old: Operator, decay: Scalar, new: Operator) -> Operator:
-    return (decay * old)._merged(new)
+    return (decay * old).merge(new)
 
 
 def require_penalty(penalty: Any) -> Penalty:
     if not isinstance(penalty, Penalty):
         raise TypeError(f"penalty= takes a natgrad.EWC, or a sum of them; got {type(penalty).__name__}.")
     return penalty
+
+
+def offset(term: EWC, params: PyTree) -> PyTree:
+    """θ − anchor, in float32 at least."""
+    space = term.fisher.space
+    return jax.tree.map(jnp.subtract, space.unflatten(space.flatten(params, GROW)), term.anchor)
 
 
 def curvature(penalty: Penalty) -> Operator:
@@ -195,6 +184,6 @@ def curvature(penalty: Penalty) -> Operator:
 def gradient(penalty: Penalty, params: PyTree) -> Leaves:
     """The penalty's gradient, Σ λ·F·(θ − anchor), in float32 at least."""
     terms = [
-        [t.strength * x for x in jax.tree.leaves(t.fisher.matvec(t._offset(params)))] for t in penalty.terms
+        [t.strength * x for x in jax.tree.leaves(t.fisher.matvec(offset(t, params)))] for t in penalty.terms
     ]
     return [jnp.asarray(sum(leaves)) for leaves in zip(*terms, strict=True)]

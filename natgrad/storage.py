@@ -18,7 +18,7 @@ from natgrad.checks import PyTree
 from natgrad.ewc import EWC, Penalty, PenaltySum
 from natgrad.files import write_atomically
 from natgrad.operators import Dense, Diagonal, EigenKronecker, Kronecker, Operator, Sum
-from natgrad.operators.blocks import Atom, Block
+from natgrad.operators.blocks import Atom, Block, Factors, Spectrum
 from natgrad.operators.space import Space
 
 VERSION = 1
@@ -144,6 +144,8 @@ def _decode(value: Any, arrays: dict[str, np.ndarray], space: Space) -> Any:
         return value
     cls = _KINDS[value["kind"]]
     fields = {name: _decode(item, arrays, space) for name, item in value.items() if name != "kind"}
+    if part := {Kronecker: Factors, EigenKronecker: Spectrum}.get(cls):
+        fields["parts"] = tuple(part(*arrays) for arrays in fields["parts"])
     if cls is EWC:
         fields["anchor"] = space.unflatten(fields["anchor"])
     return cls(space=space, **fields) if issubclass(cls, Operator) else cls(**fields)

@@ -1,5 +1,6 @@
 """`natgrad.fisher`: check the request, read the data, and turn its sums into an operator."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,7 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.checks import PyTree, all_finite, guard, is_float, known, require_choice, require_count
+from natgrad.checks import (
+    NotFinite,
+    PyTree,
+    all_finite,
+    guard,
+    is_float,
+    known,
+    require_choice,
+    require_count,
+)
 from natgrad.estimation.estimators import ESTIMATORS
 from natgrad.estimation.examples import COUPLED, separately
 from natgrad.estimation.implicit import Implicit, stacked_runs
@@ -23,7 +33,7 @@ from natgrad.operators.space import Space, working_dtype
 from natgrad.sharding import automatically, placed_like
 
 STRUCTURES = ("dense", "implicit", "diagonal", "kfac", "ekfac")
-_NOT_FINITE = (
+_NOT_FINITE = NotFinite(
     "The Fisher is not finite. Look for NaN or infinity in the inputs or the parameters, or for outputs that "
     "overflow. A row of weight 0 is ignored, whatever it holds."
 )
@@ -93,7 +103,7 @@ def _explicit(
     operator, empty, finite = _finish(sums, bases)
     if request.structure != "dense":
         name = "values" if request.structure == "diagonal" else "rest"
-        operator = operator._with(**{name: placed_like(getattr(operator, name), params)})
+        operator = dataclasses.replace(operator, **{name: placed_like(getattr(operator, name), params)})
     if known(empty) is None:
         return operator  # already NaN, where it is bad
     return guard(operator, {NO_WEIGHT: empty, _NOT_FINITE: ~finite})

@@ -1,5 +1,6 @@
 """The exact Fisher as a product, F·v = Σ Jᵀ·H·J·v / Σ w, computed from the data each time."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 
 import jax
@@ -15,13 +16,12 @@ from natgrad.estimation.sums import batch_sums
 from natgrad.model import Batch, Model, expand, keep
 from natgrad.operators.base import Operator, pytree, static
 from natgrad.operators.blocks import assemble
-from natgrad.operators.iterative import Iterative
 from natgrad.operators.space import Leaves
 from natgrad.tracing.derivatives import linearize
 
 
 @pytree
-class Implicit(Iterative):
+class Implicit(Operator):
     """It keeps the data as runs of equal batches, each stacked, so that a long stream compiles as a loop."""
 
     estimator: str = static()
@@ -86,7 +86,7 @@ class Implicit(Iterative):
         return self._total(squares)
 
     def _scaled(self, factor: Array) -> Operator:
-        return self._with(scale=factor * self.scale)
+        return dataclasses.replace(self, scale=factor * self.scale)
 
 
 def stacked_runs(items: list[tuple[Model, Batch, int]]) -> Iterator[tuple[Model, Batch, Array]]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.estimation.plan import Layer, Term
-from natgrad.operators.blocks import Pair, from_marginals, marginals_of, times
+from natgrad.operators.blocks import Factors, from_partial_traces, partial_traces_of, times
 from natgrad.operators.space import sum_of_squares
 from natgrad.tracing.interpreter import Path
 
@@ -107,13 +107,13 @@ def _position_weights(term: Term, weights: Array, reach: Array | None) -> Array:
     return jnp.where((omega == 0) & (reach > 0), mean, omega)
 
 
-def factors(sums: list[tuple[Array, Array, Array]], swaps: tuple[bool, ...], count: Array) -> Pair:
+def factors(sums: list[tuple[Array, Array, Array]], swaps: tuple[bool, ...], count: Array) -> Factors:
     """A = Σ ω·a·aᵀ / Σ ω and G = Σ g·gᵀ / Σ w. A weight read both ways round merges its two products."""
-    pairs = [(times(1 / jnp.where(omega == 0, 1, omega), a), g / count) for a, omega, g in sums]
+    pairs = [Factors(times(1 / jnp.where(omega == 0, 1, omega), a), g / count) for a, omega, g in sums]
     if len(pairs) == 1:
         return pairs[0]
-    return from_marginals(
-        [marginals_of(*(p[::-1] if swap else p)) for p, swap in zip(pairs, swaps, strict=True)]
+    return from_partial_traces(
+        [partial_traces_of(*(p[::-1] if swap else p)) for p, swap in zip(pairs, swaps, strict=True)]
     )
 
 

@@ -18,7 +18,7 @@ from natgrad.memory import require_room
 from natgrad.model import Batch
 from natgrad.operators import Dense, Diagonal, EigenKronecker, Kronecker, Operator
 from natgrad.operators.base import pytree, static
-from natgrad.operators.blocks import Block, assemble
+from natgrad.operators.blocks import Block, Spectrum, assemble
 from natgrad.operators.space import Space, sum_of_squares, working_dtype
 
 
@@ -47,7 +47,7 @@ class Sums:
         squares = [part / count for part in self.parts]
         if self.structure == "diagonal":
             return Diagonal(space, count, tuple(assemble(self.blocks, squares, rest)))
-        parts = tuple((*basis, values) for basis, values in zip(bases, squares, strict=True))
+        parts = tuple(Spectrum(*basis, values) for basis, values in zip(bases, squares, strict=True))
         return EigenKronecker(space, count, self.blocks, parts, rest)
 
 

@@ -15,6 +15,21 @@ from jax import Array
 Pair = tuple[Array, Array]
 
 
+class Factors(NamedTuple):
+    """A block A ⊗ G. For a layer, A comes from its inputs and G from its outputs' cotangents."""
+
+    rows: Array
+    cols: Array
+
+
+class Spectrum(NamedTuple):
+    """A block's eigenvalues `[groups, rows, cols]` in the basis left ⊗ right. None is the identity."""
+
+    left: Array | None
+    right: Array | None
+    values: Array
+
+
 class Atom(NamedTuple):
     """A run of `size` entries, `step` apart along one `axis` of a leaf. Reshapes split axes into atoms.
 
@@ -126,19 +141,19 @@ def in_form(factor: Array, ndim: int) -> Array:
     )
 
 
-def marginals_of(a: Array, g: Array) -> Pair:
+def partial_traces_of(a: Array, g: Array) -> Factors:
     """The partial traces of A ⊗ G."""
-    return times(trace_of(g), a), times(trace_of(a), g)
+    return Factors(times(trace_of(g), a), times(trace_of(a), g))
 
 
-def from_marginals(terms: Sequence[Pair]) -> Pair:
+def from_partial_traces(terms: Sequence[Pair]) -> Factors:
     """The Kronecker product with the same two partial traces as a sum, in the form of its first term.
 
     For terms Aᵢ ⊗ Gᵢ: A = Σ tr Gᵢ·Aᵢ / s and G = Σ tr Aᵢ·Gᵢ, where s = Σ tr Aᵢ·tr Gᵢ.
     """
     a, g = (jnp.asarray(sum(in_form(x, side[0].ndim) for x in side)) for side in zip(*terms, strict=True))
     total = trace_of(a)
-    return times(1 / jnp.where(total == 0, 1, total), a), g
+    return Factors(times(1 / jnp.where(total == 0, 1, total), a), g)
 
 
 def each_matrix(function: Callable[..., Any], *stacks: Array) -> Any:

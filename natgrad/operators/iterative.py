@@ -1,95 +1,79 @@
-"""Operators known through their products, and solved by conjugate gradients."""
+"""Solves and eigenvalues of a symmetric matrix that is known only through its products."""
 
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.sparse.linalg import cg
 
-from natgrad.checks import Scalar
-from natgrad.operators.base import Operator, pytree
-from natgrad.operators.blocks import Block, Pair, in_form
-from natgrad.operators.space import Leaves, Space, ravel
-
-_MAX_ITERATIONS = 10_000
+Product = Callable[[Array], Array]
+_MAX_ITERATIONS, _MAX_RESTARTS = 10_000, 200
+_DEPTH = 8  # blocks of vectors between two restarts of Lanczos
+_SPARE = 2  # vectors beyond those asked for, which widen the gap that the last one converges by
 
 
-@pytree
-class Iterative(Operator):
-    """An operator with no factorisation."""
+def conjugate_gradients(product: Product, target: Array, dtype: Any) -> tuple[Array, dict[str, Array]]:
+    """The x with product(x) = target, and a fault if it was not found. `dtype` is that of the matrix."""
+    eps = float(jnp.finfo(dtype).eps)
+    scale = jnp.maximum(jnp.abs(target).max(), jnp.finfo(target.dtype).tiny)  # its square may underflow
+    target = target / scale
+    x, _ = cg(product, target, tol=eps**0.8, maxiter=min(100 + 20 * len(target), _MAX_ITERATIONS))
+    converged = jnp.linalg.norm(product(x) - target) <= eps ** (1 / 3) * jnp.linalg.norm(target)
+    message = (
+        "Conjugate gradients did not converge: F + damping·I is singular or too ill-conditioned for "
+        f"{dtype}. Raise the damping, or work in float64."
+    )
+    return scale * x, {message: ~converged}
 
-    def _solve(self, v: Leaves, damping: Scalar) -> tuple[Leaves, dict[str, Array]]:
-        target = ravel(v)
-        target = target.astype(jnp.promote_types(target.dtype, self.count.dtype))
-        eps = float(jnp.finfo(self.count.dtype).eps)
-        scale = jnp.maximum(jnp.abs(target).max(), jnp.finfo(target.dtype).tiny)  # its square may underflow
-        target = target / scale
 
-        def product(x: Array) -> Array:
-            return (ravel(self._matvec(self.space.unravel(x))) + damping * x).astype(x.dtype)
+def lanczos_vectors(k: int) -> int:
+    """How many vectors `lanczos` holds in its basis."""
+    return _DEPTH * (k + _SPARE)
 
-        x, _ = cg(product, target, tol=eps**0.8, maxiter=min(100 + 20 * len(target), _MAX_ITERATIONS))
-        converged = jnp.linalg.norm(product(x) - target) <= eps ** (1 / 3) * jnp.linalg.norm(target)
-        message = (
-            "Conjugate gradients did not converge: F + damping·I is singular or too ill-conditioned for "
-            f"{self.count.dtype}. Raise the damping, or work in float64."
+
+def lanczos(product: Product, size: int, k: int, dtype: Any) -> tuple[Array, dict[str, Array]]:
+    """The k largest eigenvalues, falling, and a fault if they were not found.
+
+    It is block Lanczos, so a repeated eigenvalue appears as often as it occurs. Each round builds an
+    orthonormal basis Q of X, F·X, F²·X, …, and restarts X from the leading eigenvectors of Q·F·Qᵀ.
+    """
+    width, eps = k + _SPARE, float(jnp.finfo(dtype).eps)
+
+    def random(i: Array | int) -> Array:
+        return jax.random.normal(jax.random.fold_in(jax.random.key(0), i), (width, size), dtype)
+
+    def extend(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        basis, images, block = carry
+        # Noise at the level of rounding fills the block where F has too low a rank to.
+        block = block / jnp.maximum(jnp.abs(block).max(), jnp.finfo(dtype).tiny) + eps * random(i + 1)
+        for _ in range(3):  # each pass removes what the rounding of the last has left
+            block = jnp.linalg.qr((block - block @ basis.T @ basis).T)[0].T
+        image = jax.lax.map(product, block)
+        basis, images = (
+            jax.lax.dynamic_update_slice_in_dim(whole, part, i * width, 0)
+            for whole, part in ((basis, block), (images, image))
         )
-        return self.space.unravel(scale * x), {message: ~converged}
+        return basis, images, image
 
-    def _logdet(self, damping: Scalar) -> Array:
-        raise self._refusal("logdet")
+    def restart(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        rounds, _, _, leading = state
+        empty = jnp.zeros((lanczos_vectors(k), size), dtype)
+        basis, images, _ = jax.lax.fori_loop(0, _DEPTH, extend, (empty, empty, leading))
+        values, vectors = jnp.linalg.eigh(basis @ images.T)
+        values, vectors = values[::-1][:width], vectors.T[::-1][:width]
+        leading, scale = vectors @ basis, jnp.where(values[0] > 0, values[0], 1)
+        residuals = jnp.linalg.norm((vectors @ images - values[:, None] * leading) / scale, axis=1)
+        return rounds + 1, residuals[:k].max(), values[:k], leading
 
-    def _colour(self, noise: Leaves, damping: Scalar) -> Leaves:
-        raise self._refusal("sample")
-
-    def _merged(self, other: Operator) -> Operator:
-        raise self._refusal("consolidate")
-
-    def _grown(self, space: Space) -> Operator:
-        raise self._refusal("grow")
-
-    def _weighted(self, weights: Leaves) -> Operator:
-        raise self._refusal("weighted")
-
-    def _refusal(self, what: str) -> Exception:
-        return ValueError(
-            f"{what} needs an explicit structure, which a sum that keeps its terms or an implicit operator "
-            'is not. Use one Fisher with structure="dense", "diagonal", "kfac" or "ekfac".'
-        )
-
-
-@pytree
-class Sum(Iterative):
-    """A sum that keeps its terms, because two Kronecker products do not add up to one."""
-
-    terms: tuple[Operator, ...]
-
-    @classmethod
-    def of(cls, first: Operator, second: Operator) -> "Sum":
-        terms = (term for x in (first, second) for term in (x.terms if isinstance(x, Sum) else (x,)))
-        return cls(first.space, first.count + second.count, tuple(terms))
-
-    def _matvec(self, v: Leaves) -> Leaves:
-        return _add([term._matvec(v) for term in self.terms])
-
-    def _diagonal(self) -> Leaves:
-        return _add([term._diagonal() for term in self.terms])
-
-    def _to_dense(self) -> Array:
-        return jnp.asarray(sum(term._to_dense() for term in self.terms))
-
-    def _marginals(self, block: Block) -> Pair:
-        sides = zip(*(term._marginals(block) for term in self.terms), strict=True)
-        a, g = (jnp.asarray(sum(in_form(x, max(map(jnp.ndim, side))) for x in side)) for side in sides)
-        return a, g
-
-    def _scaled(self, factor: Array) -> Operator:
-        return self._with(terms=tuple(term._scaled(factor) for term in self.terms))
-
-    def _weighted(self, weights: Leaves) -> Operator:
-        return self._with(terms=tuple(term._weighted(weights) for term in self.terms))
-
-    def _grown(self, space: Space) -> Operator:
-        return Sum(space, self.count, tuple(term._grown(space) for term in self.terms))
-
-
-def _add(vectors: list[Leaves]) -> Leaves:
-    return [jnp.asarray(sum(leaves)) for leaves in zip(*vectors, strict=True)]
+    tolerance = eps**0.6  # of a residual, beside the largest eigenvalue; the error goes as its square
+    start = jnp.int32(0), jnp.array(jnp.inf, dtype), jnp.zeros(k, dtype), random(0)
+    _, residual, values, _ = jax.lax.while_loop(
+        lambda state: (state[1] > tolerance) & (state[0] < _MAX_RESTARTS), restart, start
+    )
+    message = (
+        "The eigenvalues did not converge: the products are too coarse, or many eigenvalues lie close to the "
+        "last. Ask for more of them, or run the model in a higher precision."
+    )
+    return values, {message: ~(residual <= tolerance)}

@@ -2,21 +2,21 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from natgrad.checks import Scalar, guard
 from natgrad.operators import blocks as algebra
-from natgrad.operators.base import Operator, precise, pytree, static
-from natgrad.operators.blocks import Block, Pair, assemble, sandwich, transposed
-from natgrad.operators.space import Leaves, Space, grown
-
-Spectrum = tuple[
-    Array | None, Array | None, Array
-]  # the bases of the rows and columns, and [groups, rows, cols]
+from natgrad.operators.base import Faults, Operator
+from natgrad.operators.blocks import Block, Factors, Spectrum, assemble, sandwich, transposed
+from natgrad.operators.pytrees import precise, pytree, static
+from natgrad.operators.space import Leaves, Space, grown, ravel
+from natgrad.sharding import automatically
 
 
 @pytree
@@ -27,11 +27,26 @@ class BlockDiagonal(Operator):
     parts: tuple[Any, ...]
     rest: tuple[Array | None, ...]
 
+    @jax.jit
+    @precise
+    def diagonalized(self) -> "EigenKronecker":
+        """The same matrix with each block in its eigenbasis, where nothing is left to decompose."""
+        spectra = automatically(lambda operator: tuple(operator._spectra()), self)
+        return EigenKronecker(self.space, self.count, self.blocks, spectra, self.rest)
+
+    @precise
+    def partial_traces(self, block: Block) -> Factors:
+        part = self._part(block)
+        return super().partial_traces(block) if part is None else self._part_traces(part)
+
     @abstractmethod
     def _spectra(self) -> Sequence[Spectrum]: ...
 
     @abstractmethod
-    def _part_marginals(self, part: Any) -> Pair: ...
+    def _part_traces(self, part: Any) -> Factors: ...
+
+    @abstractmethod
+    def _scaled_part(self, part: Any, factor: Array) -> Any: ...
 
     @abstractmethod
     def _merged_part(self, other: Any, block: Block) -> Any: ...
@@ -40,7 +55,6 @@ class BlockDiagonal(Operator):
     def _grown_part(self, part: Any, sizes: tuple[int, ...], places: list[np.ndarray]) -> Any: ...
 
     def _function(self, f: Callable[[Array], Array], v: Leaves) -> Leaves:
-        """f(F)·v."""
         matrices = [
             apply_spectrum(s, f, block.gather(v))
             for block, s in zip(self.blocks, self._spectra(), strict=True)
@@ -64,31 +78,34 @@ class BlockDiagonal(Operator):
         return self._rescaled(guard(weights, faults))
 
     def _rescaled(self, weights: Leaves) -> Operator:
-        """Each block is linear in the last array of its part."""
         pairs = zip(self.blocks, self.parts, strict=True)
-        return self._with(
-            parts=tuple((*part[:-1], weights[block.weight] * part[-1]) for block, part in pairs),
+        return replace(
+            self,
+            parts=tuple(self._scaled_part(part, weights[block.weight]) for block, part in pairs),
             rest=tuple(None if d is None else w * d for w, d in zip(weights, self.rest, strict=True)),
         )
 
-    def _solve(self, v: Leaves, damping: Scalar) -> tuple[Leaves, dict[str, Array]]:
+    def _solve(self, v: Leaves, damping: Scalar) -> tuple[Leaves, Faults]:
         return self._function(lambda x: 1 / (x + damping), v), {}
 
-    def _colour(self, noise: Leaves, damping: Scalar) -> Leaves:
+    def _inverse_root(self, noise: Leaves, damping: Scalar) -> Leaves:
         return self._function(lambda x: (x + damping) ** -0.5, noise)
 
     def _logdet(self, damping: Scalar) -> Array:
-        values = [spectrum[2] for spectrum in self._spectra()] + [d for d in self.rest if d is not None]
-        return jnp.asarray(sum(jnp.log(x + damping).sum() for x in values))
+        return jnp.asarray(sum(jnp.log(x + damping).sum() for x in self._all_eigenvalues()))
+
+    def _largest(self, k: int) -> tuple[Array, Faults]:
+        return jax.lax.top_k(ravel(self._all_eigenvalues()), k)[0], {}
+
+    def _all_eigenvalues(self) -> Leaves:
+        return [spectrum.values for spectrum in self._spectra()] + [d for d in self.rest if d is not None]
+
+    def _factorized(self, damping: Scalar) -> Operator:
+        return self.diagonalized()
 
     def _part(self, block: Block) -> Any:
         return next((p for b, p in zip(self.blocks, self.parts, strict=True) if b.key == block.key), None)
 
-    def _marginals(self, block: Block) -> Pair:
-        part = self._part(block)
-        return super()._marginals(block) if part is None else self._part_marginals(part)
-
-    @precise
     def _merged(self, other: "BlockDiagonal") -> Operator:
         """A layer may be a block in only one of the two, as the head of one task is."""
         blocks = self.blocks + tuple(block for block in other.blocks if self._part(block) is None)
@@ -109,7 +126,7 @@ class BlockDiagonal(Operator):
             )
             for b in blocks
         )
-        return self._with(count=self.count + other.count, blocks=blocks, parts=parts, rest=rest)
+        return replace(self, count=self.count + other.count, blocks=blocks, parts=parts, rest=rest)
 
     def _grown(self, space: Space) -> Operator:
         blocks, parts = [], []
@@ -121,7 +138,7 @@ class BlockDiagonal(Operator):
             blocks.append(new)
             parts.append(self._grown_part(part, new.sizes, places))
         rest = grown(self.rest, self.space, space, self.count.dtype)
-        return self._with(space=space, blocks=tuple(blocks), parts=tuple(parts), rest=tuple(rest))
+        return replace(self, space=space, blocks=tuple(blocks), parts=tuple(parts), rest=tuple(rest))
 
 
 @pytree
@@ -141,19 +158,23 @@ class Kronecker(BlockDiagonal):
 
     def _spectra(self) -> Sequence[Spectrum]:
         pairs = [(algebra.eigen(a), algebra.eigen(g)) for a, g in self.parts]
-        return [(left, right, _outer(a, g)) for (a, left), (g, right) in pairs]
+        return [Spectrum(left, right, _outer(a, g)) for (a, left), (g, right) in pairs]
 
-    def _part_marginals(self, part: Pair) -> Pair:
-        return algebra.marginals_of(*part)
+    def _part_traces(self, part: Factors) -> Factors:
+        return algebra.partial_traces_of(*part)
 
-    def _merged_part(self, other: "Kronecker", block: Block) -> Pair:
-        return algebra.from_marginals([self._marginals(block), other._marginals(block)])
+    def _scaled_part(self, part: Factors, factor: Array) -> Factors:
+        a, g = part
+        return Factors(a, factor * g)
 
-    def _grown_part(self, part: Pair, sizes: tuple[int, ...], places: list[np.ndarray]) -> Pair:
+    def _merged_part(self, other: "Kronecker", block: Block) -> Factors:
+        return algebra.from_partial_traces([self.partial_traces(block), other.partial_traces(block)])
+
+    def _grown_part(self, part: Factors, sizes: tuple[int, ...], places: list[np.ndarray]) -> Factors:
         a, g = (
             _place(part[side - 1], sizes, places, (0, side, side)[: part[side - 1].ndim]) for side in (1, 2)
         )
-        return a, g
+        return Factors(a, g)
 
 
 @pytree
@@ -161,7 +182,7 @@ class EigenKronecker(BlockDiagonal):
     """EKFAC. Each block has the eigenvectors of a Kronecker product, and its own eigenvalue for each."""
 
     def _spectra(self) -> Sequence[Spectrum]:
-        return self.parts
+        return [Spectrum(*part) for part in self.parts]
 
     def _matvec(self, v: Leaves) -> Leaves:
         return self._function(lambda x: x, v)
@@ -169,20 +190,25 @@ class EigenKronecker(BlockDiagonal):
     def _diagonal(self) -> Leaves:
         return assemble(self.blocks, [diagonal_in(part, None, None) for part in self.parts], self.rest)
 
-    def _part_marginals(self, part: Spectrum) -> Pair:
+    def _part_traces(self, part: Spectrum) -> Factors:
         left, right, values = part
         a, g = (
             x if q is None else (q * x[:, None]) @ q.mT
             for q, x in ((left, values.sum(2)), (right, values.sum(1)))
         )
-        return a, g
+        return Factors(a, g)
+
+    def _scaled_part(self, part: Spectrum, factor: Array) -> Spectrum:
+        left, right, values = part
+        return Spectrum(left, right, factor * values)
 
     def _merged_part(self, other: "EigenKronecker", block: Block) -> Spectrum:
         """The eigenvectors of the merged partial traces, and the exact diagonal of the sum in them."""
-        factors = algebra.from_marginals([self._marginals(block), other._marginals(block)])
+        factors = algebra.from_partial_traces([self.partial_traces(block), other.partial_traces(block)])
         left, right = (algebra.eigen(factor)[1] for factor in factors)
-        theirs = other._part(block) or (None, None, block.gather(other._diagonal()))
-        return left, right, diagonal_in(self._part(block), left, right) + diagonal_in(theirs, left, right)
+        theirs = other._part(block) or Spectrum(None, None, block.gather(other._diagonal()))
+        values = diagonal_in(self._part(block), left, right) + diagonal_in(theirs, left, right)
+        return Spectrum(left, right, values)
 
     def _grown_part(self, part: Spectrum, sizes: tuple[int, ...], places: list[np.ndarray]) -> Spectrum:
         def widened(basis: Array | None, side: int) -> Array | None:
@@ -191,7 +217,8 @@ class EigenKronecker(BlockDiagonal):
             fresh = 1 - _place(jnp.ones(basis.shape[:2], basis.dtype), sizes, places, (0, side))
             return _place(basis, sizes, places, (0, side, side)) + algebra.in_form(fresh, 3)
 
-        return widened(part[0], 1), widened(part[1], 2), _place(part[2], sizes, places, (0, 1, 2))
+        left, right, values = part
+        return Spectrum(widened(left, 1), widened(right, 2), _place(values, sizes, places, (0, 1, 2)))
 
 
 def apply_spectrum(spectrum: Spectrum, f: Callable[[Array], Array], matrix: Array) -> Array:
@@ -206,7 +233,8 @@ def diagonal_in(spectrum: Spectrum, left: Array | None, right: Array | None) -> 
         rotation = transposed(new) if old is None else sandwich(transposed(new), old, None)
         return None if rotation is None else rotation**2
 
-    return sandwich(overlap(left, spectrum[0]), spectrum[2], transposed(overlap(right, spectrum[1])))
+    old_left, old_right, values = spectrum
+    return sandwich(overlap(left, old_left), values, transposed(overlap(right, old_right)))
 
 
 def _outer(rows: Array, cols: Array) -> Array:

@@ -55,6 +55,17 @@ class Space:
         ] or ["the leaves come in another order"]
         raise ValueError(f"The parameters have another shape. {'; '.join(differences[:4])}. {remedy}".strip())
 
+    def require_within(self, larger: "Space") -> None:
+        """Raise unless `larger` has every leaf under its path, with no axis shorter."""
+        shapes = dict(zip(larger.paths, larger.shapes, strict=True))
+        for path, before in zip(self.paths, self.shapes, strict=True):
+            after = shapes.get(path)
+            if after is None or len(after) != len(before) or any(map(int.__lt__, after, before)):
+                raise ValueError(
+                    f"params{path} had shape {before}, and now has {'gone' if after is None else after}. "
+                    "grow only adds leaves and widens axes: keep every old leaf under its old path."
+                )
+
     def flatten(self, tree: PyTree, remedy: str = "") -> Leaves:
         """The leaves of a vector in this space, in float32 at least."""
         self.require(Space.of(tree), remedy)

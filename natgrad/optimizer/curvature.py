@@ -78,9 +78,9 @@ class Preconditioner:
 
         def estimated(old: Any) -> Any:
             fisher = self._fisher("kfac" if self.structure == "ekfac" else self.structure, step)
-            return blend(
-                old, ((), fisher.values) if self.structure == "diagonal" else (fisher.parts, fisher.rest)
-            )
+            if self.structure == "diagonal":
+                return blend(old, ((), fisher.values))
+            return blend(old, (tuple(map(tuple, fisher.parts)), fisher.rest))  # the state holds plain tuples
 
         factors, diagonal = when(estimate, estimated, (state.factors, state.diagonal))
         state = state._replace(factors=factors, diagonal=diagonal)
@@ -140,16 +140,16 @@ class Preconditioner:
         diagonal = jax.tree.map(jnp.zeros_like, state.diagonal)
         if hessian is not None:
             pulls = [
-                self._like(hessian._marginals(b), pair)
+                self._like(hessian.partial_traces(b), pair)
                 for b, pair in zip(self.blocks, state.factors, strict=True)
             ]
             merged = [
-                algebra.from_marginals([algebra.marginals_of(*x), y])
+                algebra.from_partial_traces([algebra.partial_traces_of(*x), y])
                 for x, y in zip(state.factors, pulls, strict=True)
             ]
             diagonal = tuple(
                 None if d is None else x.astype(d.dtype)
-                for d, x in zip(diagonal, hessian._diagonal(), strict=True)
+                for d, x in zip(diagonal, jax.tree.leaves(hessian.diagonal()), strict=True)
             )
         if self.structure != "ekfac":
             return (), damped_inverses(merged, damping, self.tilt, self.problem.mesh), diagonal
@@ -159,7 +159,7 @@ class Preconditioner:
             spectra.append((*bases, diagonal_in(old, *bases)))
             a, g = (
                 x if q is None else (q * (x @ q)).sum(1)
-                for x, q in zip(algebra.from_marginals([pull]), bases, strict=True)
+                for x, q in zip(algebra.from_partial_traces([pull]), bases, strict=True)
             )
             extras.append(jnp.maximum(a[:, :, None] * g[:, None], 0))
         return tuple(spectra), tuple(extras), diagonal

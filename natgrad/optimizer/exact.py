@@ -41,7 +41,7 @@ def _parameter_space(problem: Problem, damping: Array) -> _Solve:
     sums = batch_sums(problem.examples, [], problem.rows, structure="dense", estimator="exact", key=None)
     matrix = sums.rest / sums.count
     if problem.hessian is not None:
-        matrix += problem.hessian._to_dense().astype(matrix.dtype)
+        matrix += problem.hessian.to_dense().astype(matrix.dtype)
     matrix += damping * jnp.eye(len(matrix), dtype=matrix.dtype)
     scale = jnp.sqrt(jnp.where(jnp.diag(matrix) > 0, jnp.diag(matrix), 1))  # so that units cease to matter
     lower, _ = shifted_cholesky(matrix / jnp.outer(scale, scale), jnp.array(jnp.finfo(matrix.dtype).eps))

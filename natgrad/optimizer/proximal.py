@@ -5,14 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
 
 from natgrad import ewc
-from natgrad.checks import PyTree, guard, is_float, require_scalar
+from natgrad.checks import PyTree, all_finite, is_float, known, require_scalar
 from natgrad.operators import Diagonal
 from natgrad.operators.base import precise
 from natgrad.operators.kronecker import BlockDiagonal
 from natgrad.operators.space import Leaves, Space, inner
+
+_UNSOLVED = (
+    "The proximal step did not converge: the penalty is not finite, or too ill-conditioned. "
+    "Consolidate its terms into one, lower its strength, or work in float64."
+)
 
 
 def proximal(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformationExtraArgs:
@@ -37,7 +41,9 @@ def proximal(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformat
             )
         space = Space.of(params)
         moved = space.unflatten(list(map(jnp.add, space.flatten(params), space.flatten(updates))))
-        pull = guard(*_pull(ewc.require_penalty(penalty), moved, rate))
+        pull = _pull(ewc.require_penalty(penalty), moved, rate)
+        if known(~all_finite(pull) & all_finite(moved)):
+            raise ValueError(_UNSOLVED)
         leaves, treedef = jax.tree.flatten(updates)
         leaves = [
             (u - x).astype(jnp.result_type(u)) if is_float(u) else u
@@ -52,18 +58,20 @@ def proximal(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformat
 
 @jax.jit
 @precise
-def _pull(penalty: ewc.Penalty, params: PyTree, rate: Any) -> tuple[Leaves, dict[str, Array]]:
+def _pull(penalty: ewc.Penalty, params: PyTree, rate: Any) -> Leaves:
     """(I + rate·H)⁻¹·rate·∇penalty, for the penalty's Hessian H."""
     term, *more = penalty.terms
     if not more and isinstance(term.fisher, BlockDiagonal):
         # In the eigenbasis, where the rounding of a huge gradient cannot leak into the free directions.
-        stiffness, offset = rate * term.strength, jax.tree.leaves(term._offset(params))
-        return term.fisher._function(lambda x: 1 / (1 + 1 / (stiffness * x)), offset), {}
+        stiffness = rate * term.strength
+        pull = term.fisher.apply_function(lambda x: 1 / (1 + 1 / (stiffness * x)), ewc.offset(term, params))
+        return jax.tree.leaves(pull)
     hessian, force = rate * ewc.curvature(penalty), [rate * x for x in ewc.gradient(penalty, params)]
-    if isinstance(hessian, Diagonal):
-        return hessian._solve(force, 1.0)
-    # Elsewhere that leak is bounded by damping no less than the rounding error of H.
-    largest = jnp.array([jnp.abs(x).max(initial=0) for x in force]).max()
-    unit = [x / jnp.where(largest == 0, 1, largest) for x in force]
-    norm = inner(unit, hessian._matvec(unit)) / jnp.maximum(inner(unit, unit), 1)
-    return hessian._solve(force, jnp.maximum(1, 100 * jnp.finfo(norm.dtype).eps * norm))
+    damping, tree = jnp.ones(()), hessian.space.unflatten
+    if not isinstance(hessian, Diagonal):
+        # Elsewhere that leak is bounded by damping no less than the rounding error of H.
+        largest = jnp.array([jnp.abs(x).max(initial=0) for x in force]).max()
+        unit = [x / jnp.where(largest == 0, 1, largest) for x in force]
+        norm = hessian.quadratic(tree(unit)) / jnp.maximum(inner(unit, unit), 1)
+        damping = jnp.maximum(1, 100 * jnp.finfo(norm.dtype).eps * norm)
+    return jax.tree.leaves(hessian.solve(tree(force), damping.astype(hessian.count.dtype)))

@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 
 import natgrad
 from natgrad.likelihoods import Gaussian
+from natgrad.operators.iterative import lanczos
 from tests import small
 from tests.oracle import flatten
 
@@ -107,3 +109,45 @@ def test_a_solve_survives_rounding_that_defeats_cholesky(structure):
         natgrad.Model(lambda w, x: x @ w, Gaussian()), g, natgrad.Batch(100 * x), structure=structure
     )
     assert 0 < g @ fisher.solve(g, 1e-3) < jnp.inf
+
+
+@pytest.mark.parametrize("structure", [*EXPLICIT, "implicit", "sum"])
+def test_a_solver_and_the_eigenvalues(structure):
+    fisher = small.fisher(structure)
+    matrix, solver = np.asarray(fisher.to_dense()), fisher.factorize(0.1)
+    program = jax.jit(lambda solver: solver.solve(V))
+    expected = np.linalg.solve(matrix + 0.1 * np.eye(len(matrix)), flatten(V))
+    np.testing.assert_allclose(flatten(program(solver)), expected, atol=1e-9)
+    assert "eigh" not in str(jax.make_jaxpr(program)(solver))
+    np.testing.assert_allclose(fisher.eigenvalues(5), np.linalg.eigvalsh(matrix)[::-1][:5], atol=1e-12)
+    with pytest.raises(ValueError, match="has 23 eigenvalues"):
+        fisher.eigenvalues(24)
+
+
+@pytest.mark.parametrize("structure", EXPLICIT)
+def test_a_function_of_the_matrix(structure):
+    fisher = small.fisher(structure)
+    expected = scipy.linalg.expm(np.asarray(fisher.to_dense())) @ flatten(V)
+    np.testing.assert_allclose(flatten(fisher.apply_function(jnp.exp, V)), expected, atol=1e-12)
+
+
+@pytest.mark.float32
+def test_lanczos_finds_repeated_clustered_and_zero_eigenvalues():
+    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(200, 200)))[0]
+    largest = jax.jit(lambda matrix: lanczos(lambda x: matrix @ x, 200, 4, matrix.dtype))
+    for values in (
+        np.repeat([5, 2, 1, 0], [3, 7, 90, 100]),
+        np.linspace(1e-20, 0, 200),
+        np.eye(200)[0],
+        np.zeros(200),
+    ):
+        found, faults = largest(jnp.asarray(basis * values @ basis.T))
+        assert not any(faults.values())
+        np.testing.assert_allclose(found, values[:4], atol=1e-4 * values[0])
+
+
+def test_the_eigenvalues_of_a_large_implicit_fisher_are_those_of_the_inputs():
+    x = np.random.default_rng(0).normal(size=(30, 40))
+    model = natgrad.Model(lambda w, x: x @ w, Gaussian())
+    fisher = natgrad.fisher(model, np.zeros((40, 2)), natgrad.Batch(x), structure="implicit")
+    np.testing.assert_allclose(fisher.eigenvalues(3), np.linalg.eigvalsh(x.T @ x / 30)[[-1, -1, -2]])
