@@ -43,6 +43,7 @@ class _File(NamedTuple):
     labels: Column | np.ndarray
     tasks: Column | None
     is_test: np.ndarray | None
+    is_csv: bool = False
 
 
 def read_table(
@@ -116,7 +117,7 @@ def _from_csv(
             f"row {rows[at[0]]}, column {quote(columns[at[1]])}: {x[at]} is not a finite number. "
             "Replace it or delete the row."
         )
-    return _File(x, columns, labels, tasks, None)
+    return _File(x, columns, labels, tasks, None, is_csv=True)
 
 
 def _from_npz(
@@ -136,7 +137,7 @@ def _with_test(train: _File, test: _File, path: object, test_path: object) -> _F
     if (train.tasks is None) != (test.tasks is None):
         raise ValueError(f"Only one of {path} and {test_path} names its rows' tasks. Name them in both.")
     x = test.features
-    if all(part.features.shape[1:] == (len(part.columns),) for part in (train, test)) and x.shape[1] > 1:
+    if train.is_csv and test.is_csv and x.ndim == 2:
         places = {fold(name): j for j, name in enumerate(test.columns)}
         places |= {name: j for j, name in enumerate(test.columns)}
         order = [places.get(name, places.get(fold(name), -1)) for name in train.columns]

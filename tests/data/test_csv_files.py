@@ -18,6 +18,8 @@ SAVED = {
     "empty rows": CLEAN.replace("\n", "\n \n,,\n"),
     "empty columns": CLEAN.replace(",", ",,").replace("\n", ",\n"),
     "spaces": CLEAN.replace(",", " , "),
+    "spaces around quotes": CLEAN.replace("cat", ' "cat" '),
+    "spare separators in some rows": CLEAN.replace("dog", 'dog,,""').replace("label", "label,"),
     "letter case": CLEAN.replace("label", "LABEL"),
     "typographic minus": CLEAN.replace("-", "−"),
     "numpy.savetxt": "# " + CLEAN,
@@ -61,6 +63,11 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         (CLEAN + "nan,2,dog", "row 5, column 'width'.*not a finite"),
         (CLEAN + "1,-inf,dog", "row 5, column 'mass'.*not a finite"),
         (CLEAN + '1,2,"dog\n1,2,cat\n', "row 5.*quotation marks"),
+        (CLEAN + '1,2, "dog\n1,2,cat\n', "row 5.*quotation marks"),
+        (CLEAN + '1,2,dog,\n1,2,dog,"a,"\n1,2,cat,,,3\n', "row 6 has 4 cells"),
+        (CLEAN + "True,2,dog", "row 5, column 'width': 'True' is not a number"),
+        ('a,label\n1,1\n2,"1,000"\n', "row 3, column 'label': '1,000' is ambiguous beside '1'"),
+        ("a;label\n1;2.000\n2;500\n", "row 2, column 'label': '2.000' is ambiguous"),
         (CLEAN + "1,2,NA", "row 5, column 'label'.*missing"),
         (CLEAN + "1,2,0.5", "row 5, column 'label'.*no category"),
         (CLEAN + "1,2,cat\0", "row 5, column 'label'.*control character"),
@@ -88,6 +95,20 @@ def test_a_row_of_data_is_not_taken_for_the_header(read):
 
 def test_one_clear_number_settles_the_decimal_mark(read):
     assert read("a;label\n1,234;cat\n0,125;dog\n").features.tolist() == [[1.234], [0.125]]
+
+
+def test_truth_values_are_one_and_zero(read):
+    table = read("a,b,label\nTrue,no,1.000\n FALSE,Yes,0.000\n")
+    assert (table.features.tolist(), table.classes) == ([[1, 0], [0, 1]], ("0", "1"))
+
+
+def test_numbers_are_rounded_as_python_rounds_them_in_every_block(read, monkeypatch):
+    monkeypatch.setattr(csv_cells, "_BLOCK", 256)
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 2)) * 10.0 ** rng.integers(-300, 300, (100, 2))
+    table = read("a,b,label\n" + "".join(f"{a:+.17g},{b!r},{i % 3}\n" for i, (a, b) in enumerate(x.tolist())))
+    np.testing.assert_array_equal(table.features, x, strict=True)
+    np.testing.assert_array_equal(table.labels, np.arange(100) % 3)
 
 
 def test_spellings_of_a_label_are_one_class_with_a_warning(read):

@@ -135,8 +135,9 @@ class Stream:
     def _ranges(self) -> tuple[np.ndarray, tuple[str, ...]]:
         """Each row's task and the tasks' names, where tasks are rising ranges of the first target."""
         edges = np.quantile(self.y[: self.first_test_row, 0], np.linspace(0, 1, self.count + 1))
-        raw = edges * np.ravel(self.target_scale)[0] + np.ravel(self.target_shift)[0]
-        names = tuple(f"{low:.4g} to {high:.4g}" for low, high in itertools.pairwise(raw))
+        shift, scale = np.ravel(self.target_shift)[0], np.ravel(self.target_scale)[0]
+        raw = np.round(edges * scale + shift, 2 - int(np.floor(np.log10(scale))))  # 3 digits of the spread
+        names = tuple(f"{low:zg} to {high:zg}" for low, high in itertools.pairwise(raw))
         return np.searchsorted(edges[1:-1], self.y[:, 0]), names
 
     def _parts(self, rows: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
