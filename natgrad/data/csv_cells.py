@@ -1,6 +1,8 @@
 """A CSV file's cells as text, parsed by Arrow, with the line of the file that each row starts on."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 MAX_LINE = 2**22
-_BLOCK = 4 * MAX_LINE  # Arrow parses this many bytes at a time, and no row may be longer
+_BLOCK = MAX_LINE + 2  # Arrow parses this many bytes at a time, and no row with its line end may be longer
 _LINE_END = r"\r\n?|\n"
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 
@@ -30,12 +32,11 @@ def read_cells(content: bytes, separator: str, start: int, width: int) -> tuple[
     """`width` columns of the rows below the header in line `start`, and their lines. Nulls pad short rows."""
     titles = re.match(rf"(?:[^\r\n]*+(?>{_LINE_END})){{{start - 1}}}".encode(), content)
     body = _well_quoted(content[titles.end() if titles else 0 :], separator, start)
-    table, longer = _parse(body, separator, width, width)
-    surplus = {row.number - 1: count for row in longer if (count := _filled(row, separator)) > width}
-    if surplus:  # the rows above the first such row give its line
-        longer = [row for row in longer if row.number <= min(surplus)]
-    if longer:  # they end in spare separators
-        table, _ = _parse(body, separator, width, max(row.actual_columns for row in longer))
+    surplus: dict[int, int] = {}
+    try:
+        table = _parse(body, separator, width, width)
+    except ValueError:
+        table, surplus = _parse_ragged(body, separator, width)
 
     spans = np.ones(len(table), np.int32)
     if b'"' in body and _line_ends(body) + (not body.endswith((b"\r", b"\n"))) > len(table):
@@ -50,25 +51,22 @@ def read_cells(content: bytes, separator: str, start: int, width: int) -> tuple[
     return table.slice(1), lines[1:-1]
 
 
-def _parse(body: bytes, separator: str, kept: int, width: int) -> tuple[pa.Table, list[pa.csv.InvalidRow]]:
-    """The first `kept` columns of the rows that have at most `width` cells, and the longer rows."""
-    names, longer = [str(j) for j in range(width)], []
-
-    def set_aside(row: pa.csv.InvalidRow) -> str:
-        longer.append(row)
-        return "skip"
-
+def _parse(
+    body: bytes, separator: str, kept: int, width: int, on_longer: Callable[[Any], str] | None = None
+) -> pa.Table:
+    """The first `kept` columns of rows that have at most `width` cells."""
+    names = [str(j) for j in range(width)]
     try:
-        table = pa.csv.read_csv(
+        return pa.csv.read_csv(
             pa.BufferReader(body),
-            # With threads, Arrow does not number the rows that it sets aside.
-            pa.csv.ReadOptions(column_names=names, block_size=_BLOCK, use_threads=False),
+            # With threads, Arrow does not number the longer rows.
+            pa.csv.ReadOptions(column_names=names, block_size=_BLOCK, use_threads=on_longer is None),
             pa.csv.ParseOptions(
                 delimiter=separator,
                 newlines_in_values=b'"' in body,
                 ignore_empty_lines=False,
                 pad_short_rows=True,
-                invalid_row_handler=set_aside,
+                invalid_row_handler=on_longer,
             ),
             pa.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()), include_columns=names[:kept], check_utf8=False
@@ -76,7 +74,23 @@ def _parse(body: bytes, separator: str, kept: int, width: int) -> tuple[pa.Table
         )
     except pa.ArrowInvalid as error:
         raise ValueError(f"cannot be parsed ({error}). Check its quotation marks.") from None
-    return table, longer
+
+
+def _parse_ragged(body: bytes, separator: str, width: int) -> tuple[pa.Table, dict[int, int]]:
+    """A table with rows that are too long, and {index: cells} of the first whose surplus is not empty."""
+    widest = width
+    surplus: dict[int, int] = {}
+
+    def note(row: pa.csv.InvalidRow) -> str:
+        nonlocal widest
+        if not surplus:
+            widest = max(widest, row.actual_columns)
+            if (count := _filled(row, separator)) > width:
+                surplus[row.number - 1] = count
+        return "skip"
+
+    _parse(body, separator, 1, width, note)
+    return _parse(body, separator, width, widest, lambda row: "skip"), surplus
 
 
 def _well_quoted(body: bytes, separator: str, start: int) -> bytes:

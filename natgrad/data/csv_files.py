@@ -35,6 +35,12 @@ def read_csv(
     path: Path, *, label: str | None, task: str | None, text: str | None = None, regression: bool = False
 ) -> Cells:
     """The input is the column `text`, or else every named column but the label and the task."""
+    cells = _read(path, label, task, text, regression)
+    pa.default_memory_pool().release_unused()  # or Arrow would keep several times the file's size
+    return cells
+
+
+def _read(path: Path, label: str | None, task: str | None, text: str | None, regression: bool) -> Cells:
     content = _content(path)
     lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
     separator, start, header = find_header(lines, label, text)
@@ -72,7 +78,7 @@ def read_csv(
         raise ValueError(f"{where(int(empty.argmax()), j)}: the text is empty. Fill it in or delete the row.")
     if used:
         unused = ", ".join(quote(header[j]) for j in used[:8])
-        warnings.warn(f"{path}: the text is the only input, so these are not used: {unused}.", stacklevel=2)
+        warnings.warn(f"{path}: the text is the only input, so these are not used: {unused}.", stacklevel=3)
     texts = pc.replace_substring_regex(pc.utf8_trim_whitespace(table.column(j)), r"\r\n?", "\n")
     return Cells(np.array(texts.to_pylist(), object), (header[j],), rows, labels, tasks)
 
@@ -84,7 +90,8 @@ def _content(path: Path) -> bytes:
         )
     content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     try:
-        content.decode()
+        if not content.isascii():
+            content.decode()
     except UnicodeDecodeError:
         raise ValueError('not UTF-8 text. Save it as "CSV UTF-8".') from None
     check_lines(content)

@@ -33,9 +33,9 @@ def find_header(file: TextIO, label: str | None, text: str | None) -> tuple[str,
     named = [name for name in header if name]
     if all(map(NUMBER.fullmatch, named)) and named != [str(j) for j in range(len(named))]:
         raise ValueError(f"row {start} looks like data. Add a header row, and give --label one of its names.")
-    for other, row, cells in top:
+    for row, cells in ((row, cells) for other, row, cells in top if other == separator and row < start):
         numeric = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
-        if other == separator and row < start and len(cells) == len(header) <= 2 * numeric + 1:
+        if len(cells) == len(header) <= 2 * numeric + 1:
             raise ValueError(f"row {row} looks like data, but the header is in row {start}. Put it first.")
     for name, count in Counter(named).items():
         if count > 1:

@@ -1,6 +1,8 @@
 """Columns of text as numbers, which must agree on one decimal mark and leave no doubt that it is one."""
 
+import re
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +26,8 @@ def as_numbers(
     def holding(mark: str, among: Iterable[int]) -> tuple[int, int] | None:
         return _first((j, pc.match_substring(columns[j], mark)) for j in among)
 
-    parsed = [_cast(column) for column in columns]
+    with ThreadPoolExecutor(pa.cpu_count()) as threads:
+        parsed = list(threads.map(_cast, columns))
     unusual = {j: _plain(columns[j]) for j, values in enumerate(parsed) if values is None}
     for j, column in unusual.items():
         parsed[j] = _cast(column)
@@ -50,7 +53,11 @@ def as_numbers(
             "Remove thousands separators, or write one such number with a fourth decimal."
         )
     table = pa.table(parsed, names=[str(j) for j in range(len(parsed))])
-    return np.concatenate([batch.to_tensor().to_numpy() for batch in table.to_batches()])
+    numbers, start = np.empty(table.shape), 0
+    for batch in table.to_batches():
+        numbers[start : start + len(batch)] = batch.to_tensor().to_numpy()
+        start += len(batch)
+    return numbers
 
 
 def _cast(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
@@ -62,12 +69,15 @@ def _cast(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
 
 
 def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """`column` without spaces, with a decimal point and an ASCII minus, and with truth values as 0 and 1."""
+    """`column` in ASCII without spaces, with a decimal point, and with truth values as 0 and 1."""
     column = pc.utf8_trim_whitespace(column)
     if column[0].as_py().lower() in _TRUTH:
         places = pc.index_in(pc.utf8_lower(column), pa.array(_TRUTH))
         return pc.coalesce(pc.bit_wise_and(places, 1).cast(pa.string()), column)
-    return pc.replace_substring(pc.replace_substring(column, ",", "."), "−", "-")
+    if not pc.all(pc.string_is_ascii(column)).as_py():
+        texts = [re.sub(r"\d", lambda digit: str(int(digit[0])), text) for text in column.to_pylist()]
+        column = pc.replace_substring(pa.chunked_array([texts]), "−", "-")
+    return pc.replace_substring(column, ",", ".")
 
 
 def _has_decimals(column: pa.ChunkedArray) -> bool:

@@ -69,6 +69,16 @@ def test_a_padded_batch_gives_the_mean_token_of_each_text_alone(tmp_path, family
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_training_gets_the_gradient_of_the_definition(tmp_path):
+    weights, name = write_backbone(tmp_path), "embeddings.word_embeddings.weight"
+    backbone, direction = load_backbone(tmp_path), np.random.default_rng(0).normal(size=weights[name].shape)
+    ids = backbone.prepare(TEXTS)
+    grads = jax.jit(jax.grad(lambda params: backbone.apply(params, ids)[:, 0].sum()))(backbone.params)
+    moved = [weights | {name: weights[name] + step * direction} for step in (1e-5, -1e-5)]
+    above, below = (sum(tokens_of(w, "bert", sentence)[:, 0].mean() for sentence in TEXTS) for w in moved)
+    assert np.vdot(grads["words"], direction) == pytest.approx((above - below) / 2e-5, rel=1e-3)
+
+
 def test_far_tokens_share_buckets():
     at = np.arange(200)
     np.testing.assert_array_equal(text._distance_buckets(200), bucket(at[:, None], at))

@@ -22,6 +22,7 @@ SAVED = {
     "spare separators in some rows": CLEAN.replace("dog", 'dog,,""').replace("label", "label,"),
     "letter case": CLEAN.replace("label", "LABEL"),
     "typographic minus": CLEAN.replace("-", "−"),
+    "full-width digits": CLEAN.replace("1", "１"),
     "numpy.savetxt": "# " + CLEAN,
     "pandas index": ",width,mass,label\n7,1.5,-2,cat\n0,0.25,1200,dog\n2,3,4.125,cat\n",
 }
