@@ -5,7 +5,7 @@ from natgrad.estimation.fisher import fisher
 from natgrad.estimation.plan import explain
 from natgrad.ewc import EWC
 from natgrad.inference import fisher_scoring, fit_temperature, posterior
-from natgrad.model import Batch, Model, kl
+from natgrad.model import Batch, Composite, Model, kl
 from natgrad.optimizer.proximal import proximal
 from natgrad.optimizer.state import diagnostics
 from natgrad.optimizer.transform import natural_gradient, scale_by_fisher
@@ -14,6 +14,7 @@ from natgrad.storage import load, save
 __all__ = [
     "EWC",
     "Batch",
+    "Composite",
     "Model",
     "diagnostics",
     "explain",

@@ -12,7 +12,7 @@ from natgrad.checks import PyTree, Scalar, require_choice, require_scalar
 from natgrad.estimation.fisher import fisher
 from natgrad.estimation.plan import MAX_FACTOR_SIZE
 from natgrad.likelihoods import Gaussian
-from natgrad.model import Batch, Model, as_batch
+from natgrad.model import Batch, Data, Model, Objective, as_data, rebuilt
 from natgrad.operators import Operator
 from natgrad.operators.base import pytree
 from natgrad.operators.space import Leaves, grown
@@ -89,9 +89,9 @@ class EWC(Penalty):
     @classmethod
     def zero(
         cls,
-        model: Model,
+        model: Objective,
         params: PyTree,
-        batch: Batch | tuple,
+        batch: Data,
         *,
         structure: str = "diagonal",
         strength: Scalar = 1.0,
@@ -103,17 +103,16 @@ class EWC(Penalty):
         """
         require_choice("structure", structure, ("dense", "diagonal", "kfac", "ekfac"))
 
-        def estimate(params: PyTree, batch: Batch) -> Operator:
-            # Every likelihood gives the same structure, and this one needs neither targets nor many passes.
-            stand_in, rows = Model(model.apply, Gaussian()), batch._replace(targets=None)
-            options: Any = {
-                "structure": structure,
-                "estimator": "sampled",
-                "max_factor_size": max_factor_size,
-            }
-            return fisher(stand_in, params, rows, key=jax.random.key(0), **options)
+        def stand_in(part: Model, batch: Batch) -> tuple[Model, Batch]:
+            """Every likelihood gives the same structure, and this one needs no targets and only one pass."""
+            return Model(part.apply, Gaussian(), part.has_aux), batch._replace(targets=None)
 
-        shapes = jax.eval_shape(estimate, params, as_batch(batch))
+        def estimate(params: PyTree, data: Any) -> Operator:
+            simple, rows = rebuilt(model, data, stand_in)
+            options: Any = {"structure": structure, "max_factor_size": max_factor_size}
+            return fisher(simple, params, rows, estimator="sampled", key=jax.random.key(0), **options)
+
+        shapes = jax.eval_shape(estimate, params, as_data(model, batch))
         return cls(jax.tree.map(jnp.zeros_like, shapes), params, strength)
 
     @property

@@ -131,14 +131,14 @@ def jax_experts():
 def jax_transformed_weights():
     def apply(p, x):
         x = jnp.tanh(x @ (p["normalised"] / jnp.linalg.norm(p["normalised"], axis=0)))
-        x = jnp.tanh(x @ p["sliced"][:3])
+        x = jnp.tanh(x @ p["sliced"]["w"][:3])
         return dense(p["last"], x @ (p["left"] @ p["right"]) + p["position"] * p["gain"])
 
     shapes = {"normalised": (4, 3), "sliced": (4, 3), "left": (3, 2), "right": (2, 3), "unused": (2, 2)}
     shapes |= {"position": (3,), "gain": (1,)}
-    return plain(
-        apply, shapes | {"last": layer(3, 2)}, normal(ROWS, 4), diagonal=tuple(shapes), unshared=True
-    )
+    diagonal = tuple(set(shapes) - {"sliced"})
+    shapes |= {"sliced": {"w": (4, 3)}, "last": layer(3, 2)}
+    return plain(apply, shapes, normal(ROWS, 4), diagonal=diagonal, unshared=True)
 
 
 @register

@@ -1,11 +1,12 @@
 """Sums over a batch, a few rows at a time, in one compiled loop."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from natgrad.checks import PyTree
@@ -16,6 +17,16 @@ _CPU_BYTES, _ACCELERATOR_BYTES = (
     2**24,
     2**30,
 )  # a chunk's activations: near the cache, or enough to fill a GPU
+_HOST_SLAB_BYTES = 2**25
+
+
+def slabs(batch: Batch) -> Iterator[Batch]:
+    """A batch in host memory, cut so that the device never holds all of a large one."""
+    n = row_count(batch)
+    size = sum(x.nbytes for x in jax.tree.leaves(batch.inputs) if isinstance(x, np.ndarray))
+    step = n if size <= _HOST_SLAB_BYTES else max(1, n * _HOST_SLAB_BYTES // size)
+    for start in range(0, n, step):
+        yield batch if step == n else map_rows(lambda x, start=start: x[start : start + step], batch)  # type: ignore[misc]
 
 
 def total(term: Callable[[Array], PyTree], count: int) -> PyTree:

@@ -10,6 +10,7 @@ from jax import Array
 
 from natgrad.likelihoods import Likelihood
 from natgrad.model import Batch, expand, keep
+from natgrad.tracing.noise import key_for_row
 
 ESTIMATORS = ("exact", "sampled", "empirical")
 MAX_EXACT_OUTPUTS = 100_000
@@ -22,6 +23,11 @@ def require_few_outputs(shape: tuple[int, ...]) -> None:
             f"{' × '.join(f'{n:,}' for n in shape)} = {math.prod(shape):,}, over {MAX_EXACT_OUTPUTS:,}. "
             'Use estimator="sampled" with a key, which takes one pass and is unbiased.'
         )
+
+
+def part_key(key: Any, part: int) -> Any:
+    """Each part of an objective draws from a key of its own."""
+    return key if key is None or part == 0 else jax.random.fold_in(key, ~part % 2**32)
 
 
 def weighted_root(likelihood: Likelihood, outputs: Array, weights: Array | None, v: Array) -> Array:
@@ -71,8 +77,8 @@ def cotangents(
     if estimator == "empirical":
         score = likelihood.observed_score(safe, chunk.targets)
     else:
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
-        if estimator == "signs" and likelihood.has_root:
+        keys = jax.vmap(key_for_row, (None, 0))(key, rows)
+        if estimator == "signs":
             signs = jax.vmap(lambda k: jax.random.rademacher(k, shape, outputs.dtype))(keys)
             return lambda _: weighted_root(likelihood, outputs, chunk.weights, signs), 1
         score = jax.vmap(likelihood.sampled_score)(keys, safe)

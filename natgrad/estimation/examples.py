@@ -1,37 +1,42 @@
-"""The model as a function of one example, and the check that this loses nothing.
+"""All work on single examples: their outputs, and their gradients.
 
-Estimates `vmap` that function, so no code has to find the batch axis among the activations.
+The model is traced on one example and mapped over the rows, so no code has to find the batch axis among the
+activations. Whether that is still the user's model is for `audit` to measure, or for `Examples.proven`.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from natgrad.checks import PyTree, is_float
-from natgrad.model import Batch, Model, counted_rows, map_rows, row_count
-from natgrad.operators.space import Space, as_float, ravel
-from natgrad.tracing.survey import survey
+from natgrad.estimation.layers import Cotangents, Layer
+from natgrad.model import Batch, Model, expand, map_rows, row_count
+from natgrad.operators.space import Space, working_dtype
+from natgrad.tracing import noise
+from natgrad.tracing.interpreter import Seen
+from natgrad.tracing.rows import draws_for_each_row, on_prime_rows, rows_are_separate
 from natgrad.tracing.uses import Trace
 
-COUPLED = (
-    "The examples are coupled: a row's output depends on the rest of its batch, as under BatchNorm in "
-    "training mode, and this estimate needs separate examples. Evaluate with running statistics, passed as "
-    '`context`, or use structure="dense" or "implicit" with the exact estimator. If the cause is dropout, '
-    "pass its key in `context`; if it is a per-row array that `apply` closes over, pass that in `inputs`; "
-    "and `apply` must accept any number of rows."
-)
-_PROBE_ROWS = 4
+_THREEFRY_WORDS, _RBG_WORDS = 2, 4  # the lengths of raw keys
+
+
+class Pulled(NamedTuple):
+    """Each example's cotangent at every site, and its gradient for each leaf outside the layers."""
+
+    at_sites: Cotangents
+    gradients: dict[int, Array]
 
 
 class Examples:
-    """A model traced on one example.
+    """A model with one likelihood, traced on one example.
 
     Attributes:
-        reduces: Whether its jaxpr combines rows. That suggests coupling, but only `coupled` measures it.
+        keys: The leaves of the context, by index, that are keys to the noise of each row.
         eps: The rounding error of the coarsest type that it computes in.
     """
 
@@ -42,28 +47,46 @@ class Examples:
             raise TypeError(
                 "params holds no floating-point leaf. Write 0.0 for 0, and pass params before data."
             )
-        self._noisy = self.reduces = False
-        if not isinstance(model.apply, _WholeBatch):
-            self.reduces, self._noisy = survey(
-                lambda s, x: self._outputs(s[0], x, s[1]), (self.leaves, self.context), batch.inputs
-            )
+        self._on_rows = (lambda s, x: self.together(s[0], x, s[1])), (self.leaves, self.context), batch.inputs
+        self.keys = [] if isinstance(model.apply, _WholeBatch) else self._noise_keys()
         example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch.inputs)
-        self.trace = Trace(self.one, self.leaves, example, self.context, jnp.int32(0))
-        self.eps = max(
-            float(jnp.finfo(x.dtype).eps) for x in self.trace.values() + self.leaves if is_float(x)
-        )
+        self.trace = Trace(self.one, self.leaves, self.context, example, jnp.int32(0))
+        self._dtypes = {x.dtype for x in self.trace.values() + self.leaves if is_float(x)}
+        self.eps = max(float(jnp.finfo(dtype).eps) for dtype in self._dtypes)
 
-    def _outputs(self, leaves: list[Array], inputs: PyTree, context: PyTree) -> Array:
+    @functools.cached_property
+    def proven(self) -> bool:
+        """Whether the jaxpr proves that the rows are separate."""
+        return rows_are_separate(*self._on_rows)
+
+    def together(self, leaves: list[Array], inputs: PyTree, context: PyTree) -> Array:
+        """The outputs of the user's own function on a batch."""
         return self.model.outputs(self.space.unflatten(leaves), Batch(inputs, context=context))
 
-    def one(self, leaves: list[Array], inputs: PyTree, context: PyTree, row: Array) -> Array:
+    def one(self, leaves: list[Array], context: PyTree, inputs: PyTree, row: Array) -> Array:
         """One example's outputs. Each `row` has dropout masks of its own, however the data is batched."""
-        if self._noisy:
-            context = jax.tree.map(lambda x: _fold_in(x, row) if _is_key(x) else x, context)
-        return self._outputs(leaves, jax.tree.map(lambda x: x[None], inputs), context)[0]
+        values, structure = jax.tree.flatten(context)
+        context = structure.unflatten(
+            noise.folded(x, row) if i in self.keys else x for i, x in enumerate(values)
+        )
+        return self.together(leaves, jax.tree.map(lambda x: x[None], inputs), context)[0]
 
     def each(self, leaves: list[Array], inputs: PyTree, rows: Array) -> Array:
-        return jax.vmap(self.one, (None, 0, None, 0))(leaves, inputs, self.context, rows)
+        """The outputs of every row, taken alone."""
+        return self.mapped(functools.partial(self.one, leaves, self.context), inputs, rows)
+
+    def mapped(self, function: Callable[..., Any], *args: PyTree) -> Any:
+        """`jax.vmap(function)(*args)` for a function that runs the model, or a loop where that cannot be.
+
+        Some primitives have no batching rule, and the draws from a raw "rbg" key change under `vmap`.
+        """
+        keys = [jax.tree.leaves(self.context)[i] for i in self.keys]
+        if all(noise.is_typed_key(key) or key.shape[-1] == _THREEFRY_WORDS for key in keys):
+            try:
+                return jax.vmap(function)(*args)
+            except Exception:  # if `vmap` was not the cause, the loop raises it again
+                pass
+        return jax.lax.map(lambda row: function(*row), args)
 
     def of_floats(
         self, function: Callable[[list[Array]], Any]
@@ -72,62 +95,66 @@ class Examples:
         floats = {i: leaf for i, leaf in enumerate(self.leaves) if is_float(leaf)}
         return lambda given: function([given.get(i, leaf) for i, leaf in enumerate(self.leaves)]), floats
 
-    def coupled(self, batch: Batch) -> tuple[Array, Array]:
-        """Whether a few rows' outputs or gradients differ together and apart, and whether they could tell.
+    def loose(self, layers: Sequence[Layer]) -> list[int]:
+        """The leaves that are used, but not in a layer."""
+        trace, taken = self.trace, {leaf for layer in layers for leaf in layer.block.leaves}
+        return [i for i in range(len(self.leaves)) if i not in taken and (trace.sites[i] or trace.others[i])]
 
-        Gradients count because a layer that starts at zero hides the coupling from the outputs.
+    def backward(
+        self, layers: Sequence[Layer], chunk: Batch, rows: Array
+    ) -> tuple[Array, Callable[[Array], Pulled], Seen]:
+        """The chunk's outputs, their pullback, and the operands of the layers' sites.
+
+        What is `Pulled` comes from adding a zero at each site and loose leaf, one for each example.
         """
-        n = row_count(batch)
-        if n == 1:
-            return jnp.array(False), jnp.array(False)
-        counted = counted_rows(batch)
-        ranks = jnp.linspace(1, counted.sum(), min(n, _PROBE_ROWS)).round().astype(int)
-        inputs = jax.tree.map(
-            lambda x: x[jnp.searchsorted(counted.cumsum(), ranks).clip(max=n - 1)], batch.inputs
+        sites = [site for layer in layers for site in layer.sites]
+
+        def run(probes: dict, shifts: dict[int, Array], inputs: Any, row: Array) -> Any:
+            leaves = [leaf + shifts[i] if i in shifts else leaf for i, leaf in enumerate(self.leaves)]
+            return self.trace.run(sites, probes, leaves, self.context, inputs, row)
+
+        shapes = {site.path: site.probe for site in sites}, {i: self.leaves[i] for i in self.loose(layers)}
+        zeros = jax.tree.map(lambda x: jnp.zeros((len(rows), *x.shape), x.dtype), shapes)
+        outputs, pull, seen = jax.vjp(
+            lambda *z: self.mapped(run, *z, chunk.inputs, rows), *zeros, has_aux=True
         )
-        rows = jnp.arange(len(ranks), dtype=jnp.int32)
+        return outputs, lambda cotangent: Pulled(*self.in_range(pull, cotangent, by_row=True)), seen
 
-        def among_copies(leaves: list[Array], row: Array) -> Array:
-            """Keeps the row's place in the batch, and so its dropout mask."""
-            copies = jax.tree.map(lambda x: x[jnp.full_like(rows, row)], inputs)
-            return self._outputs(leaves, copies, self.context)[row]
+    def in_range(self, linear: Callable[[Array], PyTree], x: Array, *, by_row: bool) -> PyTree:
+        """`linear(x)`. If the model computes in float16, whose range is narrow, x goes through at size 1."""
+        if jnp.dtype(jnp.float16) not in self._dtypes:
+            return linear(x)
+        size = jnp.abs(x).max(range(by_row, x.ndim))
+        size = jnp.where(size > 0, size, 1)
+        return jax.tree.map(lambda y: expand(size, y) * y, linear(x / expand(size, x)))
 
-        def apart(leaves: list[Array]) -> Array:
-            if self._noisy and any(map(_is_key, jax.tree.leaves(self.context))):
-                return jax.vmap(among_copies, (None, 0))(leaves, rows)
-            return self.each(leaves, inputs, rows)
+    def gradient_rows(self, gradients: dict[int, Array], size: int) -> Array:
+        """Each example's gradient as a row, `[size, parameters]`, from a pullback with no layers."""
+        dtype = working_dtype(self.leaves)
+        parts = [
+            gradients[i].reshape(size, leaf.size).astype(dtype)
+            if i in gradients
+            else jnp.zeros((size, leaf.size), dtype)
+            for i, leaf in enumerate(self.leaves)
+        ]
+        return jnp.concatenate(parts, 1)
 
-        def response(function: Callable[[list[Array]], Array]) -> tuple[list[Array], list[Array]]:
-            outputs, pull = jax.vjp(*self.of_floats(function))
-            (gradient,) = pull(jnp.cos(jnp.arange(outputs.size, dtype=outputs.dtype)).reshape(outputs.shape))
-            return [jnp.where(jnp.isinf(outputs), 0, outputs)], [as_float(x) for x in gradient.values()]
+    def _noise_keys(self) -> list[int]:
+        def is_raw(x: Any) -> bool:
+            return getattr(x, "dtype", None) == jnp.uint32 and x.shape[-1:] in [
+                (_THREEFRY_WORDS,),
+                (_RBG_WORDS,),
+            ]
 
-        def differ(first: list[Array], second: list[Array], tolerance: float) -> Array:
-            gap = sum(((x - y) ** 2).sum() for x, y in zip(first, second, strict=True))
-            return jnp.asarray(gap > tolerance**2 * sum((x**2).sum() for x in first + second))
-
-        together = response(lambda leaves: self._outputs(leaves, inputs, self.context))
-        alone = response(apart)
-        # Rounding can tip a ReLU, which moves the gradient far more than the output.
-        coupled = differ(together[0], alone[0], 3 * self.eps**0.5)
-        coupled |= differ(together[1], alone[1], self.eps**0.25)
-        if self.reduces and self.eps > 1e-4:
-            # Those tolerances are loose in half precision. But batches of one shape round alike.
-            alike = jnp.stack([among_copies(self.leaves, row) for row in rows])
-            coupled |= differ(together[0], [jnp.where(jnp.isinf(alike), 0, alike)], self.eps / 2)
-        flat = ravel([(x != x[:1]).any() for x in jax.tree.leaves(inputs)])
-        return coupled, coupled | flat.any()
-
-
-def _is_key(x: Any) -> bool:
-    dtype = getattr(x, "dtype", float)
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == jnp.uint32 and x.shape == (2,))
-
-
-def _fold_in(key: Array, row: Array) -> Array:
-    if key.dtype == jnp.uint32:
-        return jax.random.fold_in(key, row)
-    return jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), row).reshape(key.shape)
+        found = {
+            i: x for i, x in enumerate(jax.tree.leaves(self.context)) if noise.is_typed_key(x) or is_raw(x)
+        }
+        if not found:
+            return []
+        jaxpr, prime = on_prime_rows(*self._on_rows)
+        shapes = noise.raw_key_shapes(jaxpr) | {(_THREEFRY_WORDS,)}
+        keys = [i for i, x in found.items() if noise.is_typed_key(x) or {x.shape, x.shape[-1:]} & shapes]
+        return keys if draws_for_each_row(jaxpr, prime) else []
 
 
 @dataclass(frozen=True)
@@ -152,7 +179,9 @@ def as_one_example(model: Model, params: PyTree, batch: Batch) -> tuple[Model, P
 def separately(model: Model, params: PyTree, batch: Batch) -> Examples | None:
     """The model on one example, or None if it needs the whole batch, as when it hard-codes its size."""
     try:
-        return Examples(model, params, batch)
-    except (TypeError, ValueError):
+        examples = Examples(model, params, batch)
+    except Exception:
         Examples(*as_one_example(model, params, batch))  # raises if the batch size was not the cause
         return None
+    alike = examples.trace.output.shape == jax.eval_shape(model.outputs, params, batch).shape[1:]
+    return examples if alike else None

@@ -19,13 +19,13 @@ from natgrad.checks import (
     require_choice,
     require_count,
 )
-from natgrad.estimation.estimators import ESTIMATORS
-from natgrad.estimation.examples import COUPLED, separately
+from natgrad.estimation.estimators import ESTIMATORS, part_key
+from natgrad.estimation.examples import Examples
 from natgrad.estimation.implicit import Implicit, stacked_runs
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.estimation.reading import Item, Request, read
-from natgrad.estimation.sums import Sums, batch_sums
-from natgrad.model import NO_WEIGHT, Batch, Model, map_rows, masked, total_weight
+from natgrad.estimation.sums import Sums, batch_sums, operator_of
+from natgrad.model import NO_WEIGHT, Data, Objective, map_rows, masked, total_weight
 from natgrad.operators import Operator
 from natgrad.operators.base import precise, require_dense_room
 from natgrad.operators.blocks import eigen
@@ -40,9 +40,9 @@ _NOT_FINITE = NotFinite(
 
 
 def fisher(
-    model: Model,
+    model: Objective,
     params: PyTree,
-    data: Batch | tuple | Iterable,
+    data: Data | Iterable,
     *,
     structure: str = "diagonal",
     estimator: str = "exact",
@@ -54,7 +54,7 @@ def fisher(
     """The Fisher information F = Σ w·E[∇log p · ∇log pᵀ] / Σ w of `model` at `params`.
 
     Args:
-        model: The model.
+        model: A `Model` or a `Composite`. With several likelihoods or terms, F is the sum of theirs.
         params: A pytree of arrays. For the Fisher of only some, pass the others as the batches' `context`.
         data: One batch, or an iterable of batches. It is read once, in bounded memory, except that "ekfac"
             reads it twice and "implicit" keeps it.
@@ -94,11 +94,11 @@ def fisher(
 
 
 def _explicit(
-    request: Request, model: Model, params: PyTree, data: Any, key: Array | None, bases: Any = ()
+    request: Request, model: Objective, params: PyTree, data: Any, key: Array | None, bases: Any = ()
 ) -> Operator:
     sums = None
-    for item in read(request, model, params, data):
-        more = _sums(request, params, item, key, bases)
+    for items in read(request, model, params, data):
+        more = _sums(request, params, items, key, bases)
         sums = jax.block_until_ready(more if sums is None else _add(sums, more))  # so that no queue builds up
     operator, empty, finite = _finish(sums, bases)
     if request.structure != "dense":
@@ -109,46 +109,60 @@ def _explicit(
     return guard(operator, {NO_WEIGHT: empty, _NOT_FINITE: ~finite})
 
 
-def _implicit(request: Request, params: PyTree, stream: Iterator[Item], key: Array | None) -> Operator:
-    dtype = working_dtype(params)
+def _implicit(
+    request: Request, params: PyTree, stream: Iterator[tuple[Item, ...]], key: Array | None
+) -> Operator:
+    dtype, runs, counts = working_dtype(params), [], []
     # Copies, which outlive a loader that refills its buffers and a step that donates the parameters.
-    items = [item._replace(batch=map_rows(jnp.array, masked(item.batch, separate=True))) for item in stream]
+    pieces = [
+        [x._replace(batch=map_rows(jnp.array, masked(x.batch, separate=True))) for x in items]
+        for items in stream
+    ]
     params = jax.tree.map(jnp.array, params)
-    count = jnp.asarray(sum(total_weight(item.batch, dtype) * item.validity for item in items))
-    runs = tuple(stacked_runs([item[:3] for item in items]))
-    values = jax.tree.leaves((params, [batches.inputs for _, batches, _ in runs]))
+    for part, items in enumerate(zip(*pieces, strict=True)):
+        counts.append(count := jnp.asarray(sum(total_weight(x.batch, dtype) * x.validity for x in items)))
+        runs += stacked_runs(items, part_key(key, part), jnp.where(count == 0, 0, 1 / count))
+    count = functools.reduce(jnp.maximum, counts)
+    values = jax.tree.leaves((params, [run.batches.inputs for run in runs]))
     finite = jnp.array([(x < jnp.inf).all() for x in values if is_float(x)]).all()  # −inf may be a mask
-    scale = guard(1 / count, {NO_WEIGHT: count == 0, _NOT_FINITE: ~finite})
-    return Implicit(Space.of(params), count, request.estimator, request.chunk_size, params, runs, key, scale)
+    scale = guard(jnp.ones((), dtype), {NO_WEIGHT: count == 0, _NOT_FINITE: ~finite})
+    return Implicit(
+        Space.of(params), count, request.estimator, request.chunk_size, params, tuple(runs), scale
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
 @precise
-def _sums(request: Request, params: PyTree, item: Item, key: Array | None, bases: Any) -> Sums:
-    def compute(params: PyTree, item: Item, key: Array | None, bases: Any) -> Sums:
-        examples = separately(item.model, params, item.batch)
-        if examples is None:
-            raise ValueError(COUPLED)
-        dense = request.structure == "dense"
-        sums = batch_sums(
-            examples,
-            [] if dense else find_layers(examples, request.max_factor_size, request.strict)[0],
-            masked(item.batch, separate=True),
-            structure=request.structure,
-            estimator=request.estimator,
-            key=key,
-            first_row=item.first_row,
-            chunk_size=request.chunk_size,
-            bases=bases,
-        )
-        return jax.tree.map(lambda x: item.validity * jnp.where(sums.count == 0, 0, x), sums)
+def _sums(request: Request, params: PyTree, items: tuple[Item, ...], key: Any, bases: Any) -> list[Sums]:
+    def compute(params: PyTree, items: tuple[Item, ...], key: Any, bases: Any) -> list[Sums]:
+        parts, result = [Examples(item.model, params, item.batch) for item in items], []
+        dense, limit = request.structure == "dense", request.max_factor_size
+        layers = [[]] * len(parts) if dense else find_layers(parts, limit, strict=request.strict).by_part
+        for i, item in enumerate(items):
+            sums = batch_sums(
+                parts[i],
+                layers[i],
+                masked(item.batch, separate=True),
+                structure=request.structure,
+                estimator=request.estimator,
+                key=part_key(key, i),
+                first_row=item.first_row,
+                chunk_size=request.chunk_size,
+                bases=bases,
+            )
+            result.append(_counted(sums, item.validity))
+        return result
 
-    return automatically(compute, params, item, key, bases)
+    return automatically(compute, params, items, key, bases)
+
+
+def _counted(sums: Sums, validity: Array) -> Sums:
+    return jax.tree.map(lambda x: validity * jnp.where(sums.count == 0, 0, x), sums)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _add(sums: Sums, more: Sums) -> Sums:
-    if (sums.blocks, sums.swaps) != (more.blocks, more.swaps):
+def _add(sums: list[Sums], more: list[Sums]) -> list[Sums]:
+    if jax.tree.structure(sums) != jax.tree.structure(more):
         raise ValueError(
             "The model uses its parameters differently from batch to batch. Add up one Fisher for each kind."
         )
@@ -156,10 +170,10 @@ def _add(sums: Sums, more: Sums) -> Sums:
 
 
 @jax.jit
-def _finish(sums: Sums, bases: Any) -> tuple[Operator, Array, Array]:
-    operator = sums.operator(bases)
+def _finish(sums: list[Sums], bases: Any) -> tuple[Operator, Array, Array]:
+    operator = operator_of(sums, bases)
     finite = all_finite(operator)
-    return jax.tree.map(lambda x: jnp.where(finite, x, jnp.nan), operator), sums.count == 0, finite
+    return jax.tree.map(lambda x: jnp.where(finite, x, jnp.nan), operator), operator.count == 0, finite
 
 
 @jax.jit

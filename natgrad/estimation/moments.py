@@ -4,20 +4,17 @@ An estimator has several cotangents for one input. So each statistic comes in tw
 over the cotangents, and `finish` does whatever can wait until after that sum.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.estimation.plan import Layer, Term
+from natgrad.estimation.layers import Bases, Cotangents, Layer, LayerView, Term, contract, rotated, scatter
 from natgrad.operators.blocks import Factors, from_partial_traces, partial_traces_of, times
 from natgrad.operators.space import sum_of_squares
-from natgrad.tracing.interpreter import Path
 
-Cotangents = Mapping[Path, Array]
-Bases = tuple[Array | None, Array | None]
 _FEW_POSITIONS = 4
 
 
@@ -26,65 +23,50 @@ class Statistic(NamedTuple):
     finish: Callable[[Any], Any]
 
 
-def _inputs(layer: Layer, term: Term, seen: Mapping[Path, list[Array]], size: int, dtype: Any) -> Array:
-    """Every use is more positions. A lookup's inputs are row numbers, with no last axis."""
-    a = jnp.concatenate([jax.vmap(s.inputs, axis_size=size)(*seen[s.path]) for s in term.sites], 2)
-    if a.ndim == 3:
-        return a
-    a = a.astype(dtype)
-    return a if layer.block.bias is None else jnp.concatenate([a, jnp.ones_like(a[..., :1])], -1)
+class FactorSums(NamedTuple):
+    """Σ ω·a·aᵀ, Σ ω and Σ g·gᵀ for each group, where ω weighs the positions."""
+
+    inputs: Array
+    positions: Array
+    cotangents: Array
 
 
-def _cotangents(term: Term, cotangents: Cotangents, dtype: Any) -> Array:
-    return jnp.concatenate([jax.vmap(s.cotangents)(cotangents[s.path]) for s in term.sites], 2).astype(dtype)
-
-
-def _contract(x: Array, y: Array) -> Array:
-    """Σ x·yᵀ over examples and positions."""
-    if x.shape[1] == 1:  # a plain matrix product is faster than a batch of one
-        return (x.reshape(-1, x.shape[-1]).T @ y.reshape(-1, y.shape[-1]))[None]
-    return jnp.einsum("bgpi,bgpo->gio", x, y)
-
-
-def _scatter(rows: Array, values: Array, size: int) -> Array:
-    """Sum `values[b, g, p]` into row `rows[b, g, p]` of group g."""
-    groups = jnp.arange(rows.shape[1])[None, :, None]
-    return (
-        jnp.zeros((rows.shape[1], size, *values.shape[3:]), values.dtype)
-        .at[groups, rows]
-        .add(values, mode="drop")
-    )
-
-
-def factor_sums(layer: Layer, seen: Mapping[Path, list[Array]], weights: Array, dtype: Any) -> Statistic:
-    """For each term: Σ ω·a·aᵀ, Σ ω and Σ g·gᵀ, where ω weighs the positions."""
-
-    def sides(term: Term) -> tuple[bool, bool]:
-        return layer.full[::-1] if term.swapped else layer.full
+def factor_sums(view: LayerView, weights: Array) -> Statistic:
+    """The `FactorSums` of each of the layer's terms."""
+    layer, (groups, rows, _) = view.layer, view.layer.matrix.sizes
 
     def second_moment(x: Array, full: bool) -> Array:
-        return _contract(x, x) if full else (x**2).sum((0, 2))
+        return contract(x, x) if full else (x**2).sum((0, 2))
 
-    def each(cotangents: Cotangents) -> Any:
-        gs = [_cotangents(term, cotangents, dtype) for term in layer.terms]
+    def each(at_sites: Cotangents) -> Any:
+        gs = [view.cotangents(term, at_sites) for term in layer.terms]
         return [
-            (second_moment(g, sides(term)[1]), jnp.abs(g).sum(-1) if weights.ndim > 1 else None)
+            (second_moment(g, layer.full[not term.swapped]), jnp.abs(g).sum(-1) if weights.ndim > 1 else None)
             for term, g in zip(layer.terms, gs, strict=True)
         ]
 
-    def finish(sums: Any) -> Any:
+    def finish(sums: Any) -> list[FactorSums]:
         result = []
         for term, (g_sum, reach) in zip(layer.terms, sums, strict=True):
-            a = _inputs(layer, term, seen, len(weights), dtype)
-            omega = jnp.broadcast_to(_position_weights(term, weights.astype(dtype), reach), a.shape[:3])
+            a, omega = view.inputs(term), _position_weights(term, weights.astype(view.dtype), reach)
+            omega = jnp.broadcast_to(omega, a.shape[:3])
+            if not (present := term.presence(groups)).all():
+                omega = jnp.where(present[None], omega, 0)
             if a.ndim == 3:
-                a_sum = _scatter(a, omega, layer.block.sizes[1])
+                a_sum = scatter(a, omega, rows)
             else:
-                a_sum = second_moment(jnp.sqrt(omega)[..., None] * a, sides(term)[0])
-            result.append((a_sum, omega.sum((0, 2)), g_sum))
-        return result
+                a_sum = second_moment(jnp.sqrt(omega)[..., None] * a, layer.full[term.swapped])
+            result.append(FactorSums(a_sum, omega.sum((0, 2)), g_sum))
+        return [_by_column(x, view.mask()) for x in result] if layer.masked else result
 
     return Statistic(each, finish)
+
+
+def _by_column(sums: FactorSums, mask: Array) -> FactorSums:
+    """The column with mask m has the inputs m ∘ a, and one entry of g."""
+    cols = sums.cotangents.shape[1]
+    inputs = sums.inputs.repeat(cols, 0) * mask[:, :, None] * mask[:, None]
+    return FactorSums(inputs, sums.positions.repeat(cols), sums.cotangents.reshape(-1, 1))
 
 
 def _position_weights(term: Term, weights: Array, reach: Array | None) -> Array:
@@ -100,65 +82,64 @@ def _position_weights(term: Term, weights: Array, reach: Array | None) -> Array:
         weights.dtype
     )
     unmasked = jnp.where((weights > 0).all(-1, keepdims=True), mean, 0)
-    own = [
-        weights if s.positions == weights.shape[-1] else unmasked.repeat(s.positions, -1) for s in term.sites
-    ]
+    own = [weights if n == weights.shape[-1] else unmasked.repeat(n, -1) for n in term.positions]
     omega = jnp.concatenate(own, -1)
     return jnp.where((omega == 0) & (reach > 0), mean, omega)
 
 
-def factors(sums: list[tuple[Array, Array, Array]], swaps: tuple[bool, ...], count: Array) -> Factors:
-    """A = Σ ω·a·aᵀ / Σ ω and G = Σ g·gᵀ / Σ w. A weight read both ways round merges its two products."""
-    pairs = [Factors(times(1 / jnp.where(omega == 0, 1, omega), a), g / count) for a, omega, g in sums]
-    if len(pairs) == 1:
-        return pairs[0]
-    return from_partial_traces(
-        [partial_traces_of(*(p[::-1] if swap else p)) for p, swap in zip(pairs, swaps, strict=True)]
+def factors(terms: Sequence[tuple[FactorSums, bool, Array]]) -> Factors:
+    """A = Σ ω·a·aᵀ / Σ ω and G = Σ g·gᵀ / Σ w, from each term's sums, whether it is swapped, and its Σ w.
+
+    Several terms, from a weight that is read both ways round or by several parts of the objective, merge
+    into the product with the partial traces of their sum.
+    """
+    products = []
+    for sums, swapped, count in terms:
+        a, g = (
+            times(1 / jnp.where(sums.positions == 0, 1, sums.positions), sums.inputs),
+            sums.cotangents / count,
+        )
+        products.append(Factors(g, a) if swapped else Factors(a, g))
+    return (
+        products[0] if len(products) == 1 else from_partial_traces([partial_traces_of(*p) for p in products])
     )
 
 
-def squared_gradients(
-    layer: Layer, seen: Mapping[Path, list[Array]], size: int, bases: Bases, dtype: Any
-) -> Statistic:
+def squared_gradients(view: LayerView, bases: Bases) -> Statistic:
     """Σ over examples of (Σₚ aₚ·gₚᵀ)², entry by entry, in the given bases of the rows and the columns."""
+    layer = view.layer
+    if not layer.terms:
+        return Statistic(lambda _: (), lambda _: jnp.zeros(layer.block.sizes, view.dtype))
+    if builds_gradients(layer):
+        return Statistic(lambda at_sites: sum_of_squares(view.gradients(at_sites, bases)), lambda sums: sums)
+    (term,) = layer.terms
+    a = rotated(view.inputs(term), bases[term.swapped])
 
-    def rotated(x: Array, side: int) -> Array:
-        return x if bases[side] is None else jnp.einsum("bgpi,gij->bgpj", x, bases[side])
-
-    inputs = [rotated(_inputs(layer, term, seen, size, dtype), int(term.swapped)) for term in layer.terms]
-    height = layer.block.sizes[1]
-
-    def outputs(cotangents: Cotangents) -> list[Array]:
-        return [rotated(_cotangents(term, cotangents, dtype), 1 - term.swapped) for term in layer.terms]
+    def g(at_sites: Cotangents) -> Array:
+        return rotated(view.cotangents(term, at_sites), bases[not term.swapped])
 
     def pairs(x: Array) -> Array:
         return (x[:, :, :, None] * x[:, :, None]).reshape(*x.shape[:2], -1, x.shape[-1])
 
-    def gradient(term: Term, a: Array, g: Array) -> Array:
-        if a.ndim == 3:
-            return jax.vmap(lambda rows, values: _scatter(rows[None], values[None], height))(a, g)
-        return jnp.einsum("bgpi,bgpo->bgoi" if term.swapped else "bgpi,bgpo->bgio", a, g)
+    def over_pairs(sums: Array) -> Array:
+        """(Σₚ aₚgₚ)² = Σₚ Σq (aₚaq)(gₚgq), which is (a²)ᵀ(g²) with no sharing."""
+        squares = jnp.maximum(contract(pairs(a), sums), 0)
+        return squares.mT if term.swapped else squares
 
-    def in_general(cotangents: Cotangents) -> Array:
-        return sum_of_squares(jnp.asarray(sum(map(gradient, layer.terms, inputs, outputs(cotangents)))))
-
-    if builds_gradients(layer):
-        return Statistic(in_general, lambda sums: sums)
-    (a,) = inputs
-    if a.ndim == 4:  # (Σₚ aₚgₚ)² = Σₚ Σq (aₚaq)(gₚgq), which is (a²)ᵀ(g²) with no sharing
-        return Statistic(
-            lambda c: pairs(outputs(c)[0]), lambda sums: jnp.maximum(_contract(pairs(a), sums), 0)
-        )
+    if a.ndim == 4:
+        return Statistic(lambda at_sites: pairs(g(at_sites)), over_pairs)
     # A lookup touches few rows. Within an example, add up the positions that read the same one.
     rows = jnp.sort(a, -1)
     slots = jax.vmap(jax.vmap(jnp.searchsorted))(rows, a)
-    by_row = jax.vmap(lambda slot, g: _scatter(slot[None], g[None], a.shape[2]))
-    return Statistic(lambda c: by_row(slots, outputs(c)[0]) ** 2, lambda sums: _scatter(rows, sums, height))
+    by_row = jax.vmap(lambda slot, g: scatter(slot[None], g[None], a.shape[2]))
+    height = layer.block.sizes[1]
+    return Statistic(
+        lambda at_sites: by_row(slots, g(at_sites)) ** 2, lambda sums: scatter(rows, sums, height)
+    )
 
 
 def builds_gradients(layer: Layer) -> bool:
-    """Whether the layer's diagonal needs each example's gradient, being shared over many positions."""
-    sites = layer.sites
-    return len(layer.terms) > 1 or (
-        sites[0].kind != "lookup" and sum(s.positions for s in sites) > _FEW_POSITIONS
-    )
+    """Whether the layer's diagonal needs each example's gradient, as when many positions share it."""
+    if layer.masked or len(layer.terms) != 1:
+        return bool(layer.terms)
+    return layer.sites[0].kind != "lookup" and sum(layer.terms[0].positions) > _FEW_POSITIONS

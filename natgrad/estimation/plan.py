@@ -1,45 +1,21 @@
 """Which block each parameter gets, and why."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from natgrad.checks import PyTree, is_float, require_count
+from natgrad.estimation.arranging import arrange
 from natgrad.estimation.examples import Examples, as_one_example, separately
+from natgrad.estimation.layers import Layer
 from natgrad.memory import readable
-from natgrad.model import Batch, Model, as_batch, shapes_of
-from natgrad.operators.blocks import Block
+from natgrad.model import Data, Objective, as_data, parts_of, shapes_of
 from natgrad.operators.space import working_dtype
-from natgrad.tracing.sites import Site
 
 MAX_FACTOR_SIZE = 8192
-
-
-class Term(NamedTuple):
-    """Sites that read a block the same way round. In a `swapped` term, the inputs run along the columns."""
-
-    sites: tuple[Site, ...]
-    swapped: bool
-
-
-class Layer(NamedTuple):
-    """A Kronecker block, and whether the factors of its rows and of its columns are `full` or diagonal."""
-
-    block: Block
-    terms: tuple[Term, ...]
-    full: tuple[bool, bool]
-
-    @property
-    def sites(self) -> list[Site]:
-        return [site for term in self.terms for site in term.sites]
-
-    @property
-    def factor_shapes(self) -> list[tuple[int, ...]]:
-        groups, *sizes = self.block.sizes
-        return [(groups, n, n) if full else (groups, n) for n, full in zip(sizes, self.full, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -75,9 +51,9 @@ class Plan(Mapping[str, Entry]):
 
 
 def explain(
-    model: Model,
+    model: Objective,
     params: PyTree,
-    batch: Batch | tuple,
+    batch: Data,
     *,
     max_factor_size: int = MAX_FACTOR_SIZE,
     strict: bool = False,
@@ -86,15 +62,16 @@ def explain(
 
     The options are those of `natgrad.fisher`.
     """
-    batch = shapes_of(as_batch(batch))
+    batch = shapes_of(as_data(model, batch))
     entries: list[Entry] = []
 
-    def plan(params: PyTree, batch: Batch) -> None:
-        examples = separately(model, params, batch) or Examples(*as_one_example(model, params, batch))
-        layers, reasons = find_layers(examples, max_factor_size, strict)
+    def plan(params: PyTree, data: Any) -> None:
+        each = [(part.model, params, part.batch) for part in parts_of(model, data)]
+        parts = [separately(*part) or Examples(*as_one_example(*part)) for part in each]
+        (layers, *_), reasons = find_layers(parts, max_factor_size, strict=strict)
         sizes = {leaf: 0 for layer in layers for leaf in layer.block.leaves}
         sizes |= {layer.block.weight: sum(map(math.prod, layer.factor_shapes)) for layer in layers}
-        for i, leaf in enumerate(examples.leaves):
+        for i, leaf in enumerate(parts[0].leaves):
             memory = sizes.get(i, leaf.size) * working_dtype(params).itemsize
             entries.append(Entry("kronecker" if i in sizes else "diagonal", reasons[i], memory))
 
@@ -103,66 +80,62 @@ def explain(
     return Plan(dict(zip(paths, entries, strict=True)))
 
 
+class Layers(NamedTuple):
+    """Each part's Kronecker layers, which have the same blocks, and the reason for every leaf's block."""
+
+    by_part: list[list[Layer]]
+    reasons: dict[int, str]
+
+
 def find_layers(
-    examples: Examples, max_factor_size: int, strict: bool = False
-) -> tuple[list[Layer], dict[int, str]]:
-    """The Kronecker layers, and the reason for every leaf's block."""
+    parts: Sequence[Examples], max_factor_size: int, *, strict: bool = False, derived: bool = True
+) -> Layers:
+    """The layers of an objective's parts.
+
+    Without `derived`, a weight that is sliced, stacked, scaled or added as a table gets a diagonal block.
+    That is the layout of version 1 of `natural_gradient`'s state.
+    """
     require_count("max_factor_size", max_factor_size)
-    trace, paths = examples.trace, examples.space.paths
-    layers, reasons, fallbacks = [], {}, []
-    for i, leaf in enumerate(examples.leaves):
-        sites, others = trace.sites[i], trace.others[i]
-        if not sites and not others:
-            reasons[i] = (
-                "unused, so its Fisher is 0" if is_float(leaf) else "not floating-point, so its Fisher is 0"
-            )
-        elif others:
+    traces, space, leaves = [examples.trace for examples in parts], parts[0].space, parts[0].leaves
+    layers: dict[int, list[Layer]] = {}
+    reasons, fallbacks, joined = {}, [], {}
+    # Tables come last, since one that is a layer's bias is joined to that instead.
+    for i in sorted(range(len(leaves)), key=lambda i: any(trace.tables[i] for trace in traces)):
+        others = [use for trace in traces for use in trace.others[i]]
+        tabular = i not in joined and len(others) == sum(len(trace.tables[i]) for trace in traces)
+        sites = [trace.sites[i] + trace.tables[i] * tabular for trace in traces]
+        used = [site for own in sites for site in own]
+        if not used and not others:
+            reasons[i] = f"{'unused' if is_float(leaves[i]) else 'not floating-point'}, so its Fisher is 0"
+        elif others and not tabular:
             names = ", ".join(sorted({name for name, _ in others}))
             reasons[i] = f"used by {names}, not as the one parameter of a product, convolution or lookup"
-        elif leaf.ndim == 1 and all(site.kind == "lookup" for site in sites):
+        elif leaves[i].ndim == 1 and all(site.kind == "lookup" for site in used):
             reasons[i] = "a vector that is looked up"
             continue
-        elif layer := _layer(examples, i, max_factor_size):
-            layers.append(layer)
-            reasons[i] = _describe(layer, max_factor_size)
-            continue
+        elif not derived and any(site.view.derived for site in used):
+            reasons[i] = "sliced, stacked, scaled or added as a table"
+        elif isinstance(found := arrange(traces, sites, space.shapes, max_factor_size), str):
+            reasons[i] = found
         else:
-            reasons[i] = "its uses disagree on which axes are inputs and which are outputs"
-        if sites or any(view.is_matrix for _, view in others):
+            layers[i], reasons[i] = found, _describe(found, max_factor_size)
+            joined |= {} if found[0].block.bias is None else {found[0].block.bias: i}
+            continue
+        if any(trace.sites[i] for trace in traces) or any(traces[0].is_matrix(view) for _, view in others):
             fallbacks.append(i)
-    joined = {layer.block.bias: layer.block.weight for layer in layers if layer.block.bias is not None}
+    paths = space.paths
     reasons |= {bias: f"bias, joined to params{paths[weight]}" for bias, weight in joined.items()}
     if strict and (listed := [f"\n  params{paths[i]}: {reasons[i]}" for i in fallbacks if i not in joined]):
         raise ValueError(
             f"With strict=True, no matrix may fall back to a diagonal block, but these do:{''.join(listed)}\n"
             "Their diagonals are exact: accept them with strict=False, or move them from params to `context`."
         )
-    return layers, reasons
+    return Layers([[layers[i][part] for i in sorted(layers)] for part in range(len(parts))], reasons)
 
 
-def _layer(examples: Examples, leaf: int, limit: int) -> Layer | None:
-    trace, shapes = examples.trace, examples.space.shapes
-    sites = sorted(trace.sites[leaf], key=lambda site: site.kind != "lookup")
-    block = Block(leaf, shapes[leaf], sites[0].roles)
-    terms: dict[tuple[bool, bool], list[Site]] = {}
-    for site in sites:
-        groups, rows, cols = site.roles
-        swapped = block._replace(roles=site.roles).key != block.key
-        if swapped and (site.kind == "lookup" or block._replace(roles=(groups, cols, rows)).key != block.key):
-            return None
-        terms.setdefault((swapped, site.kind == "lookup"), []).append(site)
-    # A bias is one more input only if it is added after every use of the weight, and nowhere else.
-    bias = sites[0].bias
-    if bias is not None and len(terms) == 1 and all(site.bias == bias for site in sites):
-        exclusive = not trace.sites[bias] and len(trace.others[bias]) == len(sites)
-        if exclusive and math.prod(shapes[bias]) == block.sizes[0] * block.sizes[2]:
-            block = block._replace(bias=bias, bias_shape=shapes[bias])
-    full = (sites[0].kind != "lookup" and block.sizes[1] <= limit, block.sizes[2] <= limit)
-    return Layer(block, tuple(Term(tuple(group), swapped) for (swapped, _), group in terms.items()), full)
-
-
-def _describe(layer: Layer, limit: int) -> str:
-    (groups, rows, cols), sites = layer.block.sizes, layer.sites
+def _describe(parts: list[Layer], limit: int) -> str:
+    layer, sites = parts[0], [site for layer in parts for site in layer.sites]
+    groups, rows, cols = layer.matrix.sizes
     notes = [f"{' and '.join(dict.fromkeys(site.kind for site in sites))}, {rows} → {cols}"]
     if groups > 1:
         notes.append(f"{groups} groups")
@@ -170,9 +143,11 @@ def _describe(layer: Layer, limit: int) -> str:
         notes.append(f"{len(sites)} uses")
     if (positions := sum(site.positions for site in sites)) > len(sites):
         notes.append(f"shared over {positions} positions")
+    if layer.masked:
+        return "; ".join([*notes, "masked, so each output has an input factor of its own"])
     for side, size, full in zip(("input", "output"), (rows, cols), layer.full, strict=True):
         if not full:
-            one_hot = side == "input" and sites[0].kind == "lookup"
+            one_hot = side == "input" and any(site.kind == "lookup" for site in sites)
             notes.append(
                 f"{side} factor diagonal" + ("" if one_hot else f" ({size} exceeds max_factor_size={limit})")
             )

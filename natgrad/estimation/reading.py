@@ -1,6 +1,7 @@
 """Read a batch or a stream, and check each batch before any work is spent on it."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,13 +11,17 @@ import numpy as np
 from jax import Array
 
 from natgrad.checks import PyTree, guard, known
+from natgrad.estimation.audit import Audit
+from natgrad.estimation.chunks import slabs
 from natgrad.estimation.estimators import require_few_outputs
-from natgrad.estimation.examples import COUPLED, as_one_example, separately
-from natgrad.model import Batch, Model, as_batch, data_faults, map_rows, masked, row_count
-from natgrad.operators.base import precise
+from natgrad.estimation.examples import as_one_example
+from natgrad.model import Batch, Model, Objective, Part, as_data, data_faults, parts_of, row_count
 from natgrad.sharding import automatically
 
-_HOST_SLAB_BYTES = 2**25
+_SINGLE_ROWS = (
+    "The examples are coupled, as under BatchNorm in training mode, but every batch has only one row, so the "
+    "model sees no batch. Pass the batches that it trains on, or evaluate with running statistics."
+)
 
 
 class Request(NamedTuple):
@@ -26,40 +31,65 @@ class Request(NamedTuple):
     max_factor_size: int
     strict: bool
 
+    @property
+    def takes_whole_batches(self) -> bool:
+        return self.structure in ("dense", "implicit") and self.estimator == "exact"
+
 
 class Item(NamedTuple):
+    """Rows of one part of the objective, whose examples are separate."""
+
     model: Model
     batch: Batch
     first_row: int
-    validity: Array  # 1, or NaN for a fault that a trace kept from raising
+    validity: Array  # 1; NaN for a fault that a trace kept from raising; 0 where the part has no rows left
 
 
-def read(request: Request, model: Model, params: PyTree, data: Any) -> Iterator[Item]:
-    """The data's batches, checked. A coupled batch becomes one example, where the request allows that."""
-    first_row, coupled, settled = 0, False, False
-    may_couple = request.structure in ("dense", "implicit") and request.estimator == "exact"
-    for batch in _batches(data):
+def read(request: Request, model: Objective, params: PyTree, data: Any) -> Iterator[tuple[Item, ...]]:
+    """The data, checked, in pieces that each have an item for every part of the objective."""
+    readers: dict[str, _Reader] = {}
+    for batch in batches(model, data):
+        each = []
+        for part in parts_of(model, batch):
+            if part.name not in readers:
+                readers[part.name] = _Reader(request, Audit(part.model, params, request.max_factor_size))
+            each.append(readers[part.name].items(part))
+        for items in itertools.zip_longest(*each):
+            yield tuple(
+                x or own[-1]._replace(validity=jnp.float32(0)) for x, own in zip(items, each, strict=True)
+            )
+    if any(reader.coupled and reader.most_rows == 1 for reader in readers.values()):
+        raise ValueError(_SINGLE_ROWS)
+
+
+class _Reader:
+    """Reads one part's batches. A coupled batch becomes one example, where the request allows that."""
+
+    def __init__(self, request: Request, audit: Audit) -> None:
+        self.request, self.audit = request, audit
+        self.first_row, self.most_rows, self.coupled = 0, 0, False
+
+    def items(self, part: Part) -> list[Item]:
+        request, params, (name, model, batch) = self.request, self.audit.params, part
         if request.estimator == "empirical" and batch.targets is None:
-            raise ValueError('estimator="empirical" needs targets: pass Batch(inputs, targets).')
-        faults = _faults(request, model, params, batch)
-        if not settled:
-            coupled, telling = _coupled(model, params, next(_slabs(batch)))
-            settled = known(telling) is True
-        if known(coupled) is None and may_couple:  # under a trace, go by what the jaxpr shows
-            examples = separately(model, params, batch)
-            coupled = True if examples is None or examples.reduces else coupled
-        if known(coupled) and may_couple:
+            raise ValueError(f'estimator="empirical" needs targets{name}: pass Batch(inputs, targets).')
+        faults, coupling = _faults(request, name, model, params, batch), self.audit.faults(batch)
+        self.most_rows = max(self.most_rows, row_count(batch))
+        self.coupled = any(map(known, coupling.values()))
+        # Under a trace nothing can be measured, so only the jaxpr can vouch for separate rows.
+        hidden = None in map(known, coupling.values()) and not self.audit.survey(batch).proven
+        if request.takes_whole_batches and (self.coupled or hidden):
             whole, _, example = as_one_example(model, params, batch)
-            yield Item(whole, example, first_row, guard(jnp.float32(1), faults))
-        else:
-            validity = guard(jnp.float32(1), faults | {COUPLED: coupled})
-            for slab in _slabs(batch):
-                yield Item(model, slab, first_row, validity)
-                first_row += row_count(slab)
-        settled = settled or (known(telling) is None and row_count(batch) > 1)
+            return [Item(whole, example, self.first_row, guard(jnp.float32(1), faults))]
+        validity, items = guard(jnp.float32(1), faults | coupling), []
+        for slab in slabs(batch):
+            items.append(Item(model, slab, self.first_row, validity))
+            self.first_row += row_count(slab)
+        return items
 
 
-def _batches(data: Any) -> Iterator[Batch]:
+def batches(model: Objective, data: Any) -> Iterator[Any]:
+    """Each batch of a stream, or the one that `data` is, in the form that `model` takes."""
     one = isinstance(data, tuple | np.ndarray | jax.Array | Mapping) or not isinstance(data, Iterable)
     batch = None
     for item in [data] if one else data:
@@ -68,40 +98,17 @@ def _batches(data: Any) -> Iterator[Batch]:
                 "A list is a stream of batches, but this one holds a bare array. For one batch, pass a tuple "
                 "(inputs, targets) or a natgrad.Batch."
             )
-        yield (batch := as_batch(item))
+        yield (batch := as_data(model, item))
     if batch is None:
         raise ValueError("The data is empty: it has no rows. An iterator that was read before has none left.")
 
 
-def _slabs(batch: Batch) -> Iterator[Batch]:
-    """A batch in host memory, cut so that the device never holds all of a large one."""
-    n = row_count(batch)
-    size = sum(x.nbytes for x in jax.tree.leaves(batch.inputs) if isinstance(x, np.ndarray))
-    step = n if size <= _HOST_SLAB_BYTES else max(1, n * _HOST_SLAB_BYTES // size)
-    for start in range(0, n, step):
-        yield batch if step == n else map_rows(lambda x, start=start: x[start : start + step], batch)  # type: ignore[misc]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _faults(request: Request, model: Model, params: PyTree, batch: Batch) -> dict[str, Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _faults(request: Request, name: str, model: Model, params: PyTree, batch: Batch) -> dict[str, Array]:
     def check(params: PyTree, batch: Batch) -> dict[str, Array]:
         outputs = model.outputs(params, batch)  # for its shape, so the compiler drops the work
         if request.estimator == "exact" and request.structure != "implicit":
             require_few_outputs(outputs.shape[1:])
-        return data_faults(model.likelihood, outputs, batch)
+        return data_faults(model.likelihood, outputs, batch, name)
 
     return automatically(check, params, batch)
-
-
-@jax.jit
-@precise
-def _coupled(model: Model, params: PyTree, batch: Batch) -> tuple[Array, Array]:
-    def measure(params: PyTree, batch: Batch) -> tuple[Array, Array]:
-        examples = separately(model, params, batch)
-        return (
-            (jnp.array(True), jnp.array(True))
-            if examples is None
-            else examples.coupled(masked(batch, separate=True))
-        )
-
-    return automatically(measure, params, batch)

@@ -9,8 +9,6 @@ from jax import Array
 
 from natgrad.branching import when
 from natgrad.checks import Scalar, all_finite
-from natgrad.estimation.plan import find_layers
-from natgrad.estimation.sums import batch_sums
 from natgrad.operators import blocks as algebra
 from natgrad.operators.base import precise
 from natgrad.operators.blocks import Pair, assemble, sandwich
@@ -33,9 +31,9 @@ class Curvature(NamedTuple):
 class Preconditioner:
     """(F + penalty's curvature + damping·I)⁻¹, for "diagonal", "kfac" or "ekfac"."""
 
-    def __init__(self, problem: Problem, structure: str, max_factor_size: int, tilt: Scalar = 1.0) -> None:
+    def __init__(self, problem: Problem, structure: str, tilt: Scalar = 1.0) -> None:
         self.problem, self.structure, self.tilt = problem, structure, tilt
-        self.layers = find_layers(problem.examples, max_factor_size)[0]
+        self.layers = problem.fisher.layers
         self.blocks = [] if structure == "diagonal" else [layer.block for layer in self.layers]
 
     def init(self) -> Curvature:
@@ -121,17 +119,7 @@ class Preconditioner:
 
     def _fisher(self, structure: str, step: Array, bases: Any = ()) -> Any:
         key = jax.random.fold_in(jax.random.key(0), step)
-        problem = self.problem
-        sums = batch_sums(
-            problem.examples,
-            self.layers,
-            problem.rows,
-            structure=structure,
-            estimator="signs",
-            key=key,
-            bases=bases,
-        )
-        return sums.operator(bases)
+        return self.problem.fisher.operator(structure, "signs", key, bases)
 
     @precise
     def _inverted(self, state: Curvature, damping: Array) -> tuple[Any, Any, Any]:

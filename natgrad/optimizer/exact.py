@@ -10,7 +10,6 @@ from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
 from natgrad.estimation.estimators import cotangents
-from natgrad.estimation.sums import backward, batch_sums, gradient_rows
 from natgrad.model import row_count, total_weight
 from natgrad.operators.base import precise
 from natgrad.operators.space import Leaves, ravel
@@ -38,8 +37,7 @@ def exact_inverse(problem: Problem, damping: Array) -> Callable[[Leaves], Leaves
 
 
 def _parameter_space(problem: Problem, damping: Array) -> _Solve:
-    sums = batch_sums(problem.examples, [], problem.rows, structure="dense", estimator="exact", key=None)
-    matrix = sums.rest / sums.count
+    matrix = problem.fisher.operator("dense", "exact", None).to_dense()
     if problem.hessian is not None:
         matrix += problem.hessian.to_dense().astype(matrix.dtype)
     matrix += damping * jnp.eye(len(matrix), dtype=matrix.dtype)
@@ -52,9 +50,9 @@ def _sample_space(problem: Problem, damping: Array) -> _Solve:
     """With F = RᵀR, Woodbury's identity gives (v − Rᵀ(RRᵀ + d·I)⁻¹Rv) / d."""
     examples, batch = problem.examples, problem.rows
     rows = jnp.arange(row_count(batch), dtype=jnp.int32)
-    outputs, pull, _ = backward(examples, [], batch, rows)
+    outputs, pull, _ = examples.backward([], batch, rows)
     cotangent, passes = cotangents("exact", problem.model.likelihood, outputs, batch, rows, None)
-    root = jax.vmap(lambda i: gradient_rows(examples, pull(cotangent(i))[1], len(rows)))(jnp.arange(passes))
+    root = jax.vmap(lambda i: examples.gradient_rows(pull(cotangent(i))[1], len(rows)))(jnp.arange(passes))
     root = root.reshape(-1, problem.space.size) / jnp.sqrt(total_weight(batch, root.dtype))
     gram = root @ root.T
     # The subtraction below cancels, and leaves a relative error of eps·|F| / d.

@@ -11,8 +11,8 @@ from jax import Array
 from natgrad import ewc
 from natgrad.checks import PyTree, is_float
 from natgrad.estimation.estimators import output_product
-from natgrad.estimation.examples import Examples, as_one_example, separately
-from natgrad.model import Batch, Model, data_faults, keep, masked, row_count, total_weight, weight_fault
+from natgrad.estimation.in_step import BatchFisher
+from natgrad.model import Batch, Model, keep, row_count, total_weight
 from natgrad.operators.space import Leaves, Space, ravel, working_dtype
 from natgrad.sharding import mesh_of
 from natgrad.tracing.derivatives import linearize
@@ -44,22 +44,21 @@ class Problem:
     """
 
     def __init__(
-        self, model: Model, params: PyTree, batch: Batch, penalty: Any = None, weight_decay: Any = 0.0
+        self,
+        model: Model,
+        params: PyTree,
+        batch: Batch,
+        max_factor_size: int,
+        penalty: Any = None,
+        weight_decay: Any = 0.0,
     ) -> None:
         self.model, self.params, self.penalty = model, params, penalty
         self.space, self.dtype = Space.of(params), working_dtype(params)
         self.mesh = mesh_of((params, batch))
         self.weight_decay = jnp.asarray(weight_decay, self.dtype)
-        self.outputs = jax.eval_shape(model.outputs, params, batch)
-        examples = separately(model, params, batch)
-        self.separate = examples is not None and not examples.reduces
-        self.rows = self.batch = masked(batch, separate=self.separate)
-        if examples is None or examples.reduces:
-            whole, _, self.rows = as_one_example(model, params, self.batch)
-            examples = Examples(whole, params, self.rows)
-        self.examples = examples
-        faults = data_faults(model.likelihood, jnp.zeros_like(self.outputs), batch) | weight_fault(batch)
-        self.valid = ~jnp.array(list(faults.values()), bool).any()
+        self.fisher = BatchFisher(model, params, batch, max_factor_size, derived=False)
+        ((_, self.batch, self.outputs, self.separate, self.examples, self.rows),) = self.fisher.parts
+        self.valid = self.fisher.valid
         self.hessian, self.fingerprint = None, self._fingerprint()
         self.terms = max(row_count(self.batch), math.prod(self.outputs.shape[:-1]))
         self.capped = model.likelihood.output_units != "targets"

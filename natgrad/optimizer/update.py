@@ -53,10 +53,8 @@ class Settings(NamedTuple):
 
 def init(method: Method, model: Model, params: PyTree, batch: Batch, damping: Any) -> State:
     def build(params: PyTree, batch: Batch) -> tuple[Any, Leaves]:
-        problem = Problem(model, params, batch)
-        curvature = (
-            () if method.exact else Preconditioner(problem, method.structure, method.max_factor_size).init()
-        )
+        problem = Problem(model, params, batch, method.max_factor_size)
+        curvature = () if method.exact else Preconditioner(problem, method.structure).init()
         return curvature, [jnp.zeros(shape, problem.dtype) for shape in problem.space.shapes]
 
     shapes = jax.eval_shape(functools.partial(automatically, build), params, batch)
@@ -82,7 +80,7 @@ def _update(
     penalty: Any,
     settings: Settings,
 ) -> tuple[PyTree, State]:
-    problem = Problem(model, params, batch, penalty, settings.weight_decay)
+    problem = Problem(model, params, batch, method.max_factor_size, penalty, settings.weight_decay)
     settings = jax.tree.map(lambda x: jnp.asarray(x, problem.dtype), settings)
     report = state.diagnostics
     damping = settings.damping
@@ -97,7 +95,7 @@ def _update(
         inverse = exact_inverse(problem, total)
     else:
         tilt = jnp.where(problem.bold & (settings.damping is None), rules.AUTOMATIC_TILT, 1.0)
-        preconditioner = Preconditioner(problem, method.structure, method.max_factor_size, tilt)
+        preconditioner = Preconditioner(problem, method.structure, tilt)
         curvature = preconditioner.refresh(
             state.curvature, state.step - report.skipped, total, healthy, changed
         )

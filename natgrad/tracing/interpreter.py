@@ -1,5 +1,6 @@
 """Evaluate a jaxpr, with calls inlined and a probe added to the result of chosen equations."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,24 @@ def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
+def live(jaxpr: Any, results: Sequence[Any]) -> tuple[list[tuple[int, JaxprEqn]], Counter]:
+    """The equations that the results depend on, by index, and how often each variable is read.
+
+    An equation with effects always counts, since it may write to a reference that a later one reads.
+    """
+    readers = Counter(v for v in results if not isinstance(v, Literal))
+    found = []
+    for index, eqn in reversed(list(enumerate(jaxpr.eqns))):
+        if eqn.effects or any(readers[v] for v in eqn.outvars):
+            found.append((index, eqn))
+            readers.update(v for v in eqn.invars if not isinstance(v, Literal))
+    return found[::-1], readers
+
+
+def shape_of(variable: Any) -> tuple[int, ...]:
+    return getattr(variable.aval, "shape", ())
+
+
 def scan_split(eqn: JaxprEqn) -> tuple[int, int]:
     """A scan's numbers of constants and carries, from ranks: JAX versions name them differently."""
     body = opened(eqn.params["jaxpr"])
@@ -43,7 +62,7 @@ class Interpreter:
     """Evaluates jaxprs.
 
     Attributes:
-        weights: For each equation that takes a probe, which of its operands is the parameter.
+        weights: For each equation to watch, which of its operands is the parameter.
         rules: Replacements for primitives, by name: `rule(*operands, params) -> result`.
     """
 
@@ -54,7 +73,7 @@ class Interpreter:
         return self.probed(closed, args, {}, ())[0]
 
     def probed(self, closed: Any, args: Sequence[Any], probes: Probes, scans: Path) -> tuple[list[Any], Seen]:
-        """The results, and the other operands of each probed equation.
+        """The results, and the other operands of each watched equation.
 
         For an equation in a scan, its probe and its operands have one more leading axis, for the iterations.
         """
@@ -84,6 +103,7 @@ class Interpreter:
                 results = result if eqn.primitive.multiple_results else [result]
             if path in probes:
                 results = [results[0] + probes[path]]
+            if path in self.weights:
                 seen[path] = [x for i, x in enumerate(operands) if i != self.weights[path]]
             values.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars), seen

@@ -2,7 +2,8 @@
 
 Whatever its kind, the site's share of the parameter's gradient is Σₚ aₚ·gₚᵀ over positions p, for inputs
 a `[groups, positions, rows]` and output cotangents g `[groups, positions, cols]`. A lookup's inputs are
-one-hot, and are given as their indices, `[groups, positions]`.
+one-hot, and are given as their indices, `[groups, positions]`. A table that is added to the activations is
+a lookup of fixed rows.
 """
 
 import math
@@ -17,8 +18,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from natgrad.operators.blocks import Atom, Atoms, extent
-from natgrad.tracing.interpreter import Path
-from natgrad.tracing.views import View, regroup, repeated
+from natgrad.tracing.interpreter import Path, shape_of
+from natgrad.tracing.views import View, broadcast, regroup, repeated
 
 Axes = tuple[list[int], list[int], list[int]]  # an array's axes of groups, of positions and of features
 
@@ -34,7 +35,10 @@ class Site:
         inputs: Maps the other operands to a.
         cotangents: Maps the result's cotangent to g.
         output: The result, as a view of a bias `[groups · cols]` that would be added to it.
-        bias: The leaf that is added to the result in just that way, if there is one.
+        view: The leaf, as the equation receives it.
+        source: Equal for sites that have the same inputs a.
+        bias: The leaf that is added to the result in that way, if there is one.
+        bias_entries: The entry of that leaf for each of the site's `[groups · cols]`.
     """
 
     kind: str
@@ -46,7 +50,10 @@ class Site:
     inputs: Callable[..., Array]
     cotangents: Callable[[Array], Array]
     output: View
+    view: View
+    source: tuple
     bias: int | None = None
+    bias_entries: np.ndarray | None = None
 
 
 @dataclass
@@ -66,6 +73,9 @@ def find_site(eqn: JaxprEqn, path: Path, operand: int, view: View) -> Site | Non
     """The site that `eqn` is for `view`, its operand number `operand`, if it is one."""
     reader = _READERS.get(eqn.primitive.name)
     reading = reader and reader(eqn, operand, view)
+    if view.window and eqn.primitive.name == "dot_general":
+        batched = eqn.params["dimension_numbers"][1][operand]
+        view = view._replace(derived=view.derived or view.window[0] in batched)
     if not reading or any(not atom.step for role in reading.roles for atom in role):
         return None
     loops = tuple(map(extent, view.loops))
@@ -79,14 +89,18 @@ def find_site(eqn: JaxprEqn, path: Path, operand: int, view: View) -> Site | Non
         groups, positions, features = ([len(loops) + axis for axis in role] for role in axes)
         return split[0] + groups, split[1] + positions, features
 
+    def own_iterations(x: Array) -> Array:
+        return x[tuple(slice(first, first + n) for (first, _), n in zip(view.spans, loops, strict=True))]
+
     def inputs(*operands: Array) -> Array:
-        prepare = reading.prepare
+        prepare, operands = reading.prepare, tuple(map(own_iterations, operands))
         for _ in loops:
             prepare = jax.vmap(prepare)
         a = _arranged(prepare(*operands), with_loops(reading.input_axes))
         return a[..., 0] if reading.kind == "lookup" else a
 
     def cotangents(g: Array) -> Array:
+        g = own_iterations(g)
         if window:
             axis = len(loops) + window[0]
             g = lax.slice_in_dim(g, window[1], window[1] + shape[axis], axis=axis)
@@ -97,11 +111,17 @@ def find_site(eqn: JaxprEqn, path: Path, operand: int, view: View) -> Site | Non
     for axis in reversed(output_axes[0] + output_axes[2]):
         bias[axis], step = (Atom(0, shape[axis], step),), step * shape[axis]
     piece = reading.output_shape if window else result.shape
-    output = View(-1, regroup(sum(bias[len(loops) :], ()), piece) or (), tuple(bias[: len(loops)]), window)
+    axes = regroup(sum(bias[len(loops) :], ()), piece) or ()
+    output = View(-1, axes, tuple(bias[: len(loops)]), window, view.spans)
     roles = (_atoms(view.loops, split[0]) + reading.roles[0], *reading.roles[1:])
     positions = math.prod(shape[axis] for axis in output_axes[1])
-    probe = jax.ShapeDtypeStruct(loops + result.shape, result.dtype)
-    return Site(reading.kind, path, operand, probe, roles, positions, inputs, cotangents, output)
+    probe = jax.ShapeDtypeStruct((*(length for _, length in view.spans), *result.shape), result.dtype)
+    others = [id(v) for i, v in enumerate(eqn.invars) if i != operand]
+    source = (reading.kind, others, reading.input_axes, view.window, view.spans)
+    source += () if reading.kind == "dense" else (path,)
+    return Site(
+        reading.kind, path, operand, probe, roles, positions, inputs, cotangents, output, view, source
+    )
 
 
 def _arranged(x: Array, axes: Axes) -> Array:
@@ -132,7 +152,7 @@ def _dot(eqn: JaxprEqn, operand: int, view: View) -> _Reading | None:
     other, window = 1 - operand, view.window
     x_shape = eqn.invars[other].aval.shape  # type: ignore[attr-defined]
     split = _split_batch([view.axes[axis] for axis in batched[operand]])
-    if split is None or (window and window[0] in batched[operand]):
+    if split is None:
         return None
     free = _others(len(view.axes), contracted[operand], batched[operand])
     x_free = _others(len(x_shape), contracted[other], batched[other])
@@ -140,13 +160,14 @@ def _dot(eqn: JaxprEqn, operand: int, view: View) -> _Reading | None:
     after = iter(range(len(batched[0]), len(batched[0]) + len(free) + len(x_free)))
     places = {side: [next(after) for _ in (free if side == operand else x_free)] for side in (0, 1)}
     shape = list(eqn.outvars[0].aval.shape)  # type: ignore[attr-defined]
-    for axis, place in zip(free, places[operand], strict=True):
+    own_places = dict(zip(batched[operand] + free, [*range(len(batched[0])), *places[operand]], strict=True))
+    for axis, place in own_places.items():
         shape[place] = view.shape[axis]
 
     def prepare(x: Array) -> Array:
         if not window or window[0] in free:
             return x
-        axis = contracted[other][contracted[operand].index(window[0])]
+        axis = (contracted[other] + batched[other])[(contracted[operand] + batched[operand]).index(window[0])]
         return lax.slice_in_dim(x, window[1], window[1] + view.shape[window[0]], axis=axis)
 
     groups = [batched[operand][i] for i in split[0]]
@@ -158,7 +179,7 @@ def _dot(eqn: JaxprEqn, operand: int, view: View) -> _Reading | None:
         (x_groups, x_shared + x_free, contracted[other]),
         (split[0], split[1] + places[other], places[operand]),
         tuple(shape),
-        (places[operand][free.index(window[0])], window[1]) if window and window[0] in free else None,
+        (own_places[window[0]], window[1]) if window and window[0] in own_places else None,
     )
 
 
@@ -230,7 +251,29 @@ def _lookup(eqn: JaxprEqn, operand: int, view: View) -> _Reading | None:
     )
 
 
+def _table(eqn: JaxprEqn, operand: int, view: View) -> _Reading | None:
+    """The leaf's last axis holds the features, and its others number the rows."""
+    shape, last = shape_of(eqn.outvars[0]), len(view.start) - 1
+    atoms = [[atom for atom in axis if atom.size > 1] for axis in broadcast(view, shape).axes]
+    features = [i for i, axis in enumerate(atoms) if axis and all(a.step and a.axis == last for a in axis)]
+    positions = _others(len(shape), features)
+    indexed = [i for i in positions if any(atom.step for atom in atoms[i])]
+    if view.window or not features:
+        return None
+
+    def rows(*_: Array) -> Array:
+        table = [size if axis in indexed else 1 for axis, size in enumerate(shape)]
+        ids = jnp.arange(math.prod(table), dtype=jnp.int32).reshape(table)
+        return jnp.broadcast_to(ids, [1 if axis in features else size for axis, size in enumerate(shape)])
+
+    axes: Axes = ([], positions, features)
+    return _Reading(
+        "lookup", ((), _atoms(view.axes, indexed), _atoms(view.axes, features)), rows, axes, axes, shape
+    )
+
+
 _READERS = {
+    "add": _table,
     "dot_general": _dot,
     "conv_general_dilated": _convolution,
     "gather": _lookup,

@@ -229,7 +229,7 @@ def test_neither_batches_nor_chunks_change_a_sampled_fisher(structure):
 
 def test_a_large_host_batch_goes_in_slabs(monkeypatch):
     expected = dense(LOGISTIC, 0.3, Batch(X), estimator="sampled", key=KEY)
-    monkeypatch.setattr("natgrad.estimation.reading._HOST_SLAB_BYTES", 150)
+    monkeypatch.setattr("natgrad.estimation.chunks._HOST_SLAB_BYTES", 150)
     np.testing.assert_allclose(dense(LOGISTIC, 0.3, Batch(X), estimator="sampled", key=KEY), expected)
 
 

@@ -15,10 +15,10 @@ def test_outer_products_make_the_gradient(name):
     case = ZOO[name]()
     leaves, treedef = jax.tree.flatten(case.params)
 
-    def scalar(leaves):
+    def scalar(leaves, _=None):
         return jnp.sin(case.model.outputs(treedef.unflatten(leaves), case.batch)).sum()
 
-    trace = Trace(scalar, leaves)
+    trace = Trace(scalar, leaves, None)
     owners = [(i, site) for i, sites in trace.sites.items() for site in sites if not trace.others[i]]
 
     @jax.jit

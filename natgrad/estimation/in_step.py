@@ -1,0 +1,98 @@
+"""The Fisher of one batch inside a compiled step, where nothing can be measured or raised.
+
+Rows count as separate only if the jaxpr proves it. Otherwise the batch is one example, which is right for any
+model.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from natgrad.checks import PyTree
+from natgrad.estimation.estimators import part_key
+from natgrad.estimation.examples import Examples, as_one_example, separately
+from natgrad.estimation.layers import Bases, Layer
+from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
+from natgrad.estimation.sums import batch_sums, operator_of
+from natgrad.model import Batch, Model, Objective, Part, data_faults, masked, parts_of, weight_fault
+from natgrad.operators import Operator
+
+
+class TracedPart(NamedTuple):
+    """One part of the objective, ready for work on its examples.
+
+    Attributes:
+        batch: Its batch, masked, as `model` takes it.
+        outputs: The shape and dtype of its outputs on that.
+        rows: The batch as `examples` takes it: the same if the rows are `separate`, or else one example.
+    """
+
+    model: Model
+    batch: Batch
+    outputs: jax.ShapeDtypeStruct
+    separate: bool
+    examples: Examples
+    rows: Batch
+
+
+class BatchFisher:
+    """Any objective at `params`, on a batch from `as_data`. `derived` is as in `find_layers`.
+
+    Attributes:
+        parts: The objective's parts.
+        valid: Whether the batch's targets and weights are.
+    """
+
+    def __init__(
+        self,
+        model: Objective,
+        params: PyTree,
+        data: Any,
+        max_factor_size: int = MAX_FACTOR_SIZE,
+        *,
+        derived: bool = True,
+    ) -> None:
+        given = parts_of(model, data)
+        self.parts = [_traced(part, params) for part in given]
+        faults = weight_fault(*(part.batch for part in given))
+        for (name, own, batch), part in zip(given, self.parts, strict=True):
+            faults |= data_faults(own.likelihood, jnp.zeros_like(part.outputs), batch, name)
+        self.valid = ~jnp.array(list(faults.values()), bool).any()
+        self._layers = find_layers([part.examples for part in self.parts], max_factor_size, derived=derived)
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The Kronecker layers, for their blocks and the shapes of their factors."""
+        return self._layers.by_part[0]
+
+    def operator(
+        self, structure: str, estimator: str, key: Array | None, bases: Sequence[Bases] = ()
+    ) -> Operator:
+        """F in an explicit structure. A likelihood with no `root` is sampled, whatever the estimator."""
+        sums = [
+            batch_sums(
+                part.examples,
+                [] if structure == "dense" else layers,
+                part.rows,
+                structure=structure,
+                estimator=estimator if part.model.likelihood.has_root else "sampled",
+                key=part_key(key, i),
+                bases=bases,
+            )
+            for i, (part, layers) in enumerate(zip(self.parts, self._layers.by_part, strict=True))
+        ]
+        return operator_of(sums, bases)
+
+
+def _traced(part: Part, params: PyTree) -> TracedPart:
+    model, examples = part.model, separately(part.model, params, part.batch)
+    outputs = jax.eval_shape(model.outputs, params, part.batch)
+    if examples is not None and examples.proven:
+        batch = masked(part.batch, separate=True)
+        return TracedPart(model, batch, outputs, True, examples, batch)
+    batch = masked(part.batch)
+    whole, _, rows = as_one_example(model, params, batch)
+    return TracedPart(model, batch, outputs, False, Examples(whole, params, rows), rows)

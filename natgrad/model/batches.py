@@ -1,0 +1,144 @@
+"""A batch of data, and the checks of its form."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from natgrad.checks import PyTree
+
+
+class Batch(NamedTuple):
+    """Examples along the first axis.
+
+    Attributes:
+        inputs: An array `[B, ...]`, or a pytree of them.
+        targets: One for each term of the likelihood. The exact and sampled Fisher need none.
+        weights: `[B]` averages over examples and sums within each; `[B, T]` averages over tokens.
+            Whatever has weight zero contributes nothing, even if it holds NaN or a bad label.
+        context: Whatever has no batch axis: BatchNorm statistics, a dropout key, frozen weights.
+
+    For a model with several likelihoods, `targets` has their structure, and `weights` may have it too.
+    """
+
+    inputs: PyTree
+    targets: Any = None
+    weights: Any = None
+    context: PyTree = None
+
+
+Data = Batch | tuple | Mapping[str, Any]  # a batch; for a `Composite`, one for each term
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Flag:
+    """A leaf of the context that is no array, and so is compiled in."""
+
+    value: Any
+    kind: type  # so that 1, 1.0 and True differ
+
+
+def _flagged(path: tuple, leaf: Any) -> Any:
+    """A module's own numbers, such as a dropout rate, steer its Python code, so they are flags too."""
+    in_module = any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
+    is_flag = isinstance(leaf, bool | str) or callable(leaf) or (in_module and type(leaf) in (int, float))
+    return _Flag(leaf, type(leaf)) if is_flag else leaf
+
+
+def context_of(batch: Batch) -> PyTree:
+    """The context as the user gave it."""
+    return jax.tree.map(
+        lambda x: x.value if isinstance(x, _Flag) else x,
+        batch.context,
+        is_leaf=lambda x: isinstance(x, _Flag),
+    )
+
+
+def as_batch(data: Any, heads: Any = None) -> Batch:
+    """A Batch whose fields are arrays with one number of rows, from a Batch or a sequence of its fields.
+
+    `heads` is the tree structure of a model's likelihoods, where it has several. The targets and the weights
+    then come back in that structure, with None where a likelihood has none.
+    """
+    if not isinstance(data, tuple | list) or not 1 <= len(data) <= 4:
+        raise TypeError(
+            f"Expected a Batch or an (inputs, targets) pair; got {type(data).__name__}. "
+            "Wrap one batch as natgrad.Batch(inputs, targets)."
+        )
+    if any(isinstance(field, Batch) for field in data):
+        raise TypeError("A tuple is one batch's fields, but this one holds Batches. Put a stream in a list.")
+    inputs, targets, weights, context = Batch(*data)
+    if heads is None:
+        targets, weights = map(_one_array, (targets, weights))
+    else:
+        shared = weights is None or not _is_nested(weights)
+        targets = _by_head("targets", targets, heads, shared=targets is None)
+        weights = _by_head("weights", weights, heads, shared=shared)
+    context = jax.tree.map_with_path(_flagged, context)
+    batch = Batch(jax.tree.map(_as_array, inputs), targets, weights, context)
+    shapes = [x.shape for x in jax.tree.leaves(batch[:3])]
+    if not jax.tree.leaves(inputs) or () in shapes or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(
+            f"inputs, targets and weights must be arrays with the same number of rows; got shapes {shapes}. "
+            "Whatever has no batch axis belongs in `context`."
+        )
+    if shapes[0][0] == 0:
+        raise ValueError("The batch is empty: it has no rows.")
+    return batch
+
+
+def _is_nested(x: Any) -> bool:
+    """Whether `x` is a container of arrays, and not itself an array or the entries of one."""
+    return isinstance(x, Mapping) or (isinstance(x, tuple | list) and any(map(np.ndim, jax.tree.leaves(x))))
+
+
+def _one_array(x: Any) -> Any:
+    if not isinstance(x, list) and _is_nested(x):
+        raise TypeError(
+            "With one likelihood, targets and weights must each be one array. To give several batches, put "
+            "them in a list. For several targets, give the model a likelihood for each."
+        )
+    return None if x is None else _as_array(x)
+
+
+def _by_head(name: str, x: Any, heads: Any, *, shared: bool) -> Any:
+    try:
+        each = [x] * heads.num_leaves if shared else heads.flatten_up_to(x)
+    except ValueError:
+        raise TypeError(
+            f"{name} must have the structure of the likelihoods, {heads}; got {jax.tree.structure(x)}."
+        ) from None
+    return None if x is None else heads.unflatten(map(_one_array, each))
+
+
+def _as_array(x: Any) -> Any:
+    if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        return x
+    return jnp.asarray(x) if isinstance(x, list) else np.asarray(x)
+
+
+def row_count(batch: Batch) -> int:
+    return jax.tree.leaves(batch.inputs)[0].shape[0]
+
+
+def map_rows(function: Callable[[Any], Any], batch: Batch) -> Batch:
+    """Apply `function` to each array that has a batch axis."""
+    return Batch(*jax.tree.map(function, batch[:3]))._replace(context=batch.context)
+
+
+def map_batches(function: Callable[[Batch], Any], data: Any) -> Any:
+    """Apply `function` to a Batch, or to each of a `Composite`'s."""
+    return jax.tree.map(function, data, is_leaf=lambda x: isinstance(x, Batch))
+
+
+def shapes_of(data: Any) -> Any:
+    """The data with only the shape and dtype of each array that has a batch axis."""
+
+    def shape(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype)
+
+    return map_batches(lambda batch: map_rows(shape, batch), data)
