@@ -1,0 +1,80 @@
+"""What users pass to an optimizer's `init` and `update`, checked and put in the form that a step takes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import optax
+from jax import Array
+
+from natgrad import ewc
+from natgrad.checks import PyTree, known
+from natgrad.model import Batch, Model, Objective, rebuilt
+from natgrad.operators.space import Leaves, Space
+
+NO_BATCH = """natgrad needs the batch that the gradients came from, and the parameters. Write:
+    updates, opt_state = tx.update(grads, opt_state, params, batch=batch)
+With nnx.Optimizer: optimizer.update(net, grads, batch=batch). Flax's TrainState.apply_gradients forwards no
+batch, so call state.tx.update as above, and then:
+    params = optax.apply_updates(state.params, updates)
+    state = state.replace(step=state.step + 1, params=params, opt_state=opt_state)"""
+_HOLES = (
+    "Under optax.masked or optax.partition, params has holes, but the model needs them all. Pass the whole "
+    "tree twice: like=params when you build the optimizer, and tx.update(..., all_params=params)."
+)
+_OWN_PART = (
+    "Under optax.masked or optax.partition, penalty= must cover only the parameters that natgrad trains. "
+    "Add a penalty on all of them to the loss instead."
+)
+
+
+def require_version(stored: Array, version: int) -> None:
+    """Refuse a state of another version, where that can be seen. A compiled step must give NaN."""
+    if known(stored != version):
+        raise ValueError(f"This state has version {stored}; this natgrad reads {version}. Upgrade natgrad.")
+
+
+def require_penalty_on(params: PyTree, penalty: Any) -> None:
+    """Refuse anything but a penalty on just these parameters."""
+    space = ewc.require_penalty(penalty).terms[0].fisher.space
+    space.require(Space.of(params), _OWN_PART if _has_holes(params) else ewc.GROW)
+
+
+def own_part(model: Objective, params: PyTree, whole: PyTree, data: Any) -> tuple[Objective, Any]:
+    """The model and data for `params`, which may be `whole` with the holes that `optax.masked` leaves."""
+    if not _has_holes(params):
+        return model, data
+    if whole is None:
+        raise ValueError(_HOLES)
+    part, space = Space.of(params), Space.of(whole)
+    if missing := [path for path in part.paths if path not in space.paths]:
+        raise ValueError(
+            f"like= and all_params= must be the whole parameter tree, but params{missing[0]} is not in it."
+        )
+    trained = tuple(path in part.paths for path in space.paths)
+    others = [leaf for leaf, own in zip(jax.tree.leaves(whole), trained, strict=True) if not own]
+
+    def restricted(model: Model, batch: Batch) -> tuple[Model, Batch]:
+        apply = _Restricted(model, space.treedef, trained)
+        return Model(apply, model.likelihood), batch._replace(context=(others, batch.context))
+
+    return rebuilt(model, data, restricted)
+
+
+def _has_holes(params: PyTree) -> bool:
+    nodes = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
+    return any(isinstance(node, optax.MaskedNode) for node in nodes)
+
+
+@dataclass(frozen=True)
+class _Restricted:
+    """`apply` as a function of some leaves. The others travel in the context."""
+
+    model: Model
+    treedef: Any
+    trained: tuple[bool, ...]
+
+    def __call__(self, params: PyTree, inputs: PyTree, context: tuple[Leaves, PyTree]) -> Array:
+        own, others = iter(jax.tree.leaves(params)), iter(context[0])
+        leaves = [next(own if trained else others) for trained in self.trained]
+        return self.model.outputs(jax.tree.unflatten(self.treedef, leaves), Batch(inputs, context=context[1]))
