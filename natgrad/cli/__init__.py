@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-_EXTRA = {"filelock", "flax", "matplotlib", "pooch", "pydantic", "rich", "sklearn", "tyro"}
+_EXTRA = {"filelock", "flax", "huggingface_hub", "matplotlib", "PIL", "platformdirs", "pooch", "pyarrow"}
+_EXTRA |= {"pydantic", "rich", "sklearn", "tabulate", "tokenizers", "tyro"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -7,7 +7,8 @@ from typing import Literal
 from rich.console import Console
 
 from natgrad import continual
-from natgrad.continual.summary import terminal_table
+from natgrad.continual.reports.plots import FIGURES
+from natgrad.continual.reports.summary import terminal_table
 
 Formats = tuple[Literal["png", "svg", "pdf"], ...]
 
@@ -30,6 +31,7 @@ def plot(
     """
     if not runs:
         raise ValueError("Name the folder of a run, or several to compare.")
+    runs, out = tuple(path.expanduser() for path in runs), out and out.expanduser()
     records = [continual.read_record(path) for path in runs]
     own = runs[0] if len(runs) == 1 and runs[0].is_dir() else None
     if (out := out or own) is None:
@@ -46,7 +48,7 @@ def plot(
 def refuse_to_replace(out: Path) -> None:
     """Raise if `out` holds a file with the name of one of our tables or figures."""
     for path in out.glob("*"):
-        if path.stem in ("table", "average", "tasks", "matrices", "sweeps") and path.suffix:
+        if path.stem in ("table", *FIGURES) and path.suffix:
             raise FileExistsError(f"{path} exists. Choose another --out, or pass --overwrite.")
 
 

@@ -13,6 +13,7 @@ import pydantic
 import tyro
 
 from natgrad import continual
+from natgrad.cli.compiling import compilation_cache
 from natgrad.cli.plot import Formats, refuse_to_replace, show
 from natgrad.continual import Method, Record, Settings
 from natgrad.continual.methods import as_method
@@ -27,7 +28,8 @@ class Options:
 
     settings: tyro.conf.OmitArgPrefixes[Annotated[Settings, tyro.conf.arg(name="")]]
     methods: tuple[str, ...] = METHODS
-    """sgd, adam or ng, alone or with +l2, +ewc or +kfac-ewc; joint; or a name in --config."""
+    """An optimizer (sgd, adam, muon, kfac, ng) with any of a penalty (+l2, +ewc, +kfac-ewc, +si, +mas, +lwf),
+    +replay and a head (+mean, +ridge, +gaussian); frozen with a head; joint; or a name in --config."""
     seeds: int = 1
     """Final runs of each method."""
     rate: tuple[float, ...] = ()
@@ -44,6 +46,14 @@ class Options:
     """False keeps one term a task in every penalty. Default: True."""
     unit_trace: bool | None = None
     """True divides each task's Fisher by its trace, in ewc and kfac-ewc. Default: False."""
+    replay: int | None = None
+    """The examples that each method with replay stores. Default: 1000."""
+    expand: int | None = None
+    """Random ReLU features for every exact head. Default: 4000 in frozen+ridge, and else 0."""
+    shrinkage: tuple[float, ...] = ()
+    """That of every ridge and Gaussian head. Several values make a sweep."""
+    covariance: Literal["pooled", "per-class"] | None = None
+    """That of every Gaussian head. Default: pooled."""
     config: Path | None = None
     """A TOML file of options, or a record or its folder, to repeat that run. Flags override it."""
     data_dir: Path | None = None
@@ -52,6 +62,8 @@ class Options:
     """The folder for the results. Default: one under runs/ that is named after the options."""
     overwrite: bool = False
     """Run these methods afresh, whatever the folder holds."""
+    keep_weights: bool = True
+    """Save each final run's model."""
     formats: Formats = ("png",)
     """Those of the figures."""
     side_by_side: int | None = None
@@ -65,11 +77,12 @@ def run(arguments: list[str]) -> int:
     defaults, defined, repeated = _read_config(early.parse_known_args(arguments)[0].config)
     options = tyro.cli(Options, args=arguments, default=defaults, prog="natgrad run")
     methods = _with_flags([defined.get(name) or as_method(name) for name in options.methods], options)
-    out = options.out or _default_folder(options.settings, methods)
+    out = options.out.expanduser() if options.out else _default_folder(options.settings, methods)
     if not (options.overwrite or (out / "record.json").exists()):
         refuse_to_replace(out)
-    passed = {name: getattr(options, name) for name in ("seeds", "data_dir", "overwrite", "side_by_side")}
-    record = continual.run(options.settings, methods, out=out, **passed)
+    passed = ("seeds", "data_dir", "overwrite", "side_by_side", "keep_weights")
+    with compilation_cache():
+        record = continual.run(options.settings, methods, out=out, **{k: getattr(options, k) for k in passed})
     if repeated and repeated.checksum != record.checksum:
         warnings.warn("The data differs from that of the record in --config.", stacklevel=1)
     show(record, out, options.formats)
@@ -80,21 +93,26 @@ def _read_config(path: Path | None) -> tuple[Options, dict[str, Method], Record 
     """The options in `path`, the methods that it defines, and the record if it is one."""
     if path is None:
         return Options(Settings()), {}, None
+    path = path.expanduser()
     if path.is_dir() or path.suffix == ".json":
         record = continual.read_record(path)
-        if record.network:
-            raise ValueError(f"The network of {path} was defined in Python, so repeat the run from there.")
+        if record.network or record.metrics:
+            raise ValueError(
+                f"The network or the metrics of {path} were defined in Python: repeat the run there."
+            )
         defined = {method.name: method for method in record.methods}
         return Options(record.settings, tuple(defined), record.seeds), defined, record
     try:
         content = tomllib.loads(path.read_text("utf-8-sig"))
         entries = content.pop("methods", list(METHODS))
+        entries = [entries] if isinstance(entries, str | dict) else entries
         if not isinstance(entries, list) or not all(isinstance(entry, str | dict) for entry in entries):
             raise ValueError("methods must be a list of names or of tables")
         methods = [as_method(entry) if isinstance(entry, str) else Method(**entry) for entry in entries]
         own = {f.name: content.pop(f.name) for f in dataclasses.fields(Options)[2:] if f.name in content}
         own |= {"settings": Settings(**content), "methods": [method.name for method in methods]}
-        own |= {k: [own[k]] for k in ("rate", "strength", "damping") if isinstance(own.get(k), int | float)}
+        lists = ("rate", "strength", "damping", "shrinkage", "formats")
+        own |= {k: [own[k]] for k in lists if isinstance(own.get(k), int | float | str)}
         return pydantic.TypeAdapter(Options).validate_python(own), {m.name: m for m in methods}, None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: {describe(error)}") from error
@@ -103,20 +121,30 @@ def _read_config(path: Path | None) -> tuple[Options, dict[str, Method], Record 
 def _with_flags(methods: list[Method], options: Options) -> list[Method]:
     """`methods` with each flag applied to those that it concerns."""
     concerns: dict[str, Any] = {
-        "rate": lambda method: True,
-        "loss": lambda method: True,
+        "rate": lambda method: method.frozen is not True,
+        "loss": lambda method: method.frozen is not True,
         "strength": lambda method: method.penalty,
-        "online": lambda method: method.penalty,
+        "online": lambda method: method.penalty not in (None, "si", "lwf"),
         "unit_trace": lambda method: method.penalty in ("ewc", "kfac-ewc"),
-        "estimator": lambda method: method.penalty in ("ewc", "kfac-ewc"),
+        "estimator": lambda method: method.penalty in ("ewc", "kfac-ewc") and method.head == "linear",
         "damping": lambda method: method.optimizer == "ng",
+        "replay": lambda method: method.replay,
+        "expand": lambda method: method.head != "linear",
+        "shrinkage": lambda method: "shrinkage" in method.hyperparameters,
+        "covariance": lambda method: method.head == "gaussian",
     }
     for name, applies in concerns.items():
         if (value := getattr(options, name)) not in (None, ()):
             if not any(map(applies, methods)):
                 raise ValueError(f"--{name.replace('_', '-')} applies to none of these methods.")
-            methods = [dataclasses.replace(m, **{name: value}) if applies(m) else m for m in methods]
+            methods = [_with(m, name, value) if applies(m) else m for m in methods]
     return methods
+
+
+def _with(method: Method, name: str, value: Any) -> Method:
+    if name in method.hyperparameters:
+        name, value = "hyperparameters", method.hyperparameters | {name: value}
+    return dataclasses.replace(method, **{name: value})
 
 
 def _default_folder(settings: Settings, methods: list[Method]) -> Path:

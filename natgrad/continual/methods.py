@@ -1,86 +1,67 @@
-"""A method is an optimizer with a penalty."""
+"""A method: an optimizer, with a penalty, replay, a head or a strategy of the user's."""
 
-import functools
-import hashlib
 import inspect
 import itertools
-from collections.abc import Iterable
 from dataclasses import KW_ONLY, field
 from typing import Annotated, Any, Literal
 
-import jax
-import jax.numpy as jnp
-import optax
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PlainSerializer, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_serializer
 from pydantic.dataclasses import dataclass
 
-import natgrad
-from natgrad.continual.settings import STRICT
-from natgrad.operators import Diagonal, Operator
+from natgrad.continual.identity import identify, name_of
+from natgrad.continual.settings import ONE_OR_MANY, STRICT
+from natgrad.continual.strategies.base import Strategy
+from natgrad.continual.strategies.catalogue import HEADS, PENALTIES, parts_of
+from natgrad.continual.strategies.optimizers import OPTIMIZERS, recipe_of
+from natgrad.continual.strategies.quadratic import Quadratic
+from natgrad.continual.strategies.quadratic import layer_weights as layer_weights
 
-RATES = {"sgd": 0.1, "adam": 1e-3, "ng": 1.0}
-STRENGTHS = {"l2": 0.01, "ewc": 10.0, "kfac-ewc": 10.0}
-_STRUCTURES = {"ewc": "diagonal", "kfac-ewc": "kfac"}
-
-
-def identify(part: Any) -> Any:
-    """How a record names a user's function: by its name and a digest of its source, where Python has that."""
-    if not callable(part):
-        return part
-    if isinstance(part, functools.partial):  # its repr holds an address, which each process changes
-        source = repr(jax.tree.map(identify, (part.func, part.args, part.keywords)))
-    else:
-        try:
-            source = inspect.getsource(part)
-        except (OSError, TypeError):
-            source = repr(part)
-    return f"python:{_name(part)}:{hashlib.sha256(source.encode()).hexdigest()[:8]}"
-
-
-def _name(part: Any) -> str:
-    if isinstance(part, functools.partial):
-        return _name(part.func)
-    return part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__)
-
-
-_Part = Annotated[Any, PlainSerializer(identify)]
-_one_or_many = BeforeValidator(lambda value: value if isinstance(value, Iterable) else (value,))
+_REPLAY = 1000  # examples, in a name with +replay
+_EXPAND = 4000  # random features, in frozen+ridge
+_CODE = ("optimizer", "penalty", "strategy")
 
 
 @dataclass(frozen=True, config=STRICT)
 class Method:
-    """An optimizer with a penalty. Several values of `rate`, `strength` or `damping` make a sweep.
+    """An optimizer with any of a penalty, replay and a head. Several values of any number make a sweep.
 
     Args:
-        optimizer: "sgd", "adam", "ng" (natural gradient), or a function from the learning rate to an
-            optax transformation, such as `optax.rmsprop`.
-        penalty: "l2", "ewc" (diagonal), "kfac-ewc", or a function `(model, params, batches)` that returns
-            the operator F of the penalty λ/2 · (θ−θ*)ᵀF(θ−θ*) for the task just learned.
-        name: What tables and figures call it. Default: "optimizer+penalty".
-        rate: The learning rate. Default: 0.1 for SGD, 1 for natural gradient, else 1e-3.
-        strength: λ. Default: 0.01 for L2, else 10.
+        optimizer: "sgd", "adam", "muon", "kfac", "ng" (natural gradient), or a function from the learning
+            rate to an optax transformation, such as `optax.rmsprop`.
+        penalty: "l2", "ewc" (diagonal), "kfac-ewc", "si", "mas", "lwf", or a function
+            `(model, params, batches)` that returns the F of λ/2 · (θ−θ*)ᵀF(θ−θ*) for the task just learned.
+        name: What tables and figures call it. Default: its parts, as in "adam+ewc+replay".
+        rate: The learning rate. Default: 0.1 for SGD, 0.02 for Muon, 1 for kfac and ng, else 1e-3.
+        strength: λ. Default: 0.01 for L2 and MAS, 1 for SI and LwF, else 10.
         emphasis: Factors on λ for some layers, by their paths: `{"Dense_0": 100, "Block_1/Dense_0": 3}`.
         unit_trace: Divide each task's Fisher by its trace, so that all tasks weigh the same.
         damping: A fixed damping for natural gradient. Default: automatic.
         steps: Steps a task. Default: those of the settings, or a quarter of them for natural gradient.
-        schedule: "linear" decays the rate to zero in each task, the default for natural gradient alone.
-        fresh: Start each task with a new optimizer state, the default for natural gradient alone.
+        schedule: "linear" decays the rate to zero in each task, the default for muon, kfac and ng.
+        fresh: Start each task with a new optimizer state, the default for the same three.
         online: Keep one consolidated term. False keeps one term and one anchor a task.
-        estimator: That of the penalty's Fisher.
+        estimator: That of the penalty's Fisher. Under an exact head it is always "sampled".
         loss: "squared" fits the outputs to one-hot targets, under a Gaussian likelihood. So does the Fisher.
         joint: Train on all tasks at once, for as many steps as they would take in turn.
         options: Further keywords for the optimizer, such as `momentum`.
+        replay: The number of examples to store and replay.
+        head: What predicts: the network's own "linear" layer, or an exact head on its features.
+        expand: Give the exact head this many random ReLU features of the network's features.
+        covariance: That of the Gaussian head.
+        frozen: True never trains the network, and "after-first" trains it on the first task alone.
+        strategy: A subclass of `Strategy`.
+        hyperparameters: The numbers that the method's strategies declare: `{"shrinkage": [0.1, 1]}`.
     """
 
-    optimizer: _Part
-    penalty: _Part = None
+    optimizer: Any
+    penalty: Any = None
     _: KW_ONLY
     name: Annotated[str, Field(max_length=100)] = ""
-    rate: Annotated[tuple[PositiveFloat, ...], _one_or_many] = ()
-    strength: Annotated[tuple[NonNegativeFloat, ...], _one_or_many] = ()
+    rate: Annotated[tuple[PositiveFloat, ...], ONE_OR_MANY] = ()
+    strength: Annotated[tuple[NonNegativeFloat, ...], ONE_OR_MANY] = ()
     emphasis: dict[str, NonNegativeFloat] = field(default_factory=dict)
     unit_trace: bool = False
-    damping: Annotated[tuple[PositiveFloat, ...], _one_or_many] = ()
+    damping: Annotated[tuple[PositiveFloat, ...], ONE_OR_MANY] = ()
     steps: PositiveInt | None = None
     schedule: Literal["constant", "linear"] | None = None
     fresh: bool | None = None
@@ -89,45 +70,158 @@ class Method:
     loss: Literal["cross-entropy", "squared"] = "cross-entropy"
     joint: bool = False
     options: dict[str, bool | int | float | str | None] = field(default_factory=dict)
+    replay: NonNegativeInt = 0
+    head: Literal["linear", "mean", "ridge", "gaussian"] = "linear"
+    expand: NonNegativeInt = 0
+    covariance: Literal["pooled", "per-class"] = "pooled"
+    frozen: bool | Literal["after-first"] = False
+    strategy: Any = None
+    hyperparameters: dict[str, Annotated[tuple[float, ...], ONE_OR_MANY, Field(min_length=1)]] = field(
+        default_factory=dict
+    )
 
     def __post_init__(self) -> None:
-        for kind, part, known in (("optimizer", self.optimizer, RATES), ("penalty", self.penalty, STRENGTHS)):
-            named = isinstance(part, str) and (part in known or part.startswith("python:"))
-            if not (named or callable(part) or (kind == "penalty" and part is None)):
-                raise ValueError(f"Unknown {kind} {part!r}: choose from {', '.join(known)}.")
-        natural = self.optimizer == "ng"
-        if (self.strength or self.emphasis or self.unit_trace) and self.penalty is None:
-            raise ValueError("A strength needs a penalty, and so do emphasis and unit_trace.")
-        if self.damping and not natural:
-            raise ValueError("Only natural gradient (ng) has a damping.")
-        if self.joint and (natural or self.penalty is not None):
-            raise ValueError("Joint training takes a first-order optimizer and no penalty.")
-        parts = [_name(part) for part in (self.optimizer, self.penalty) if part]
-        strength = [STRENGTHS.get(identify(self.penalty), 10.0)] if self.penalty else []
+        _check_parts(self)
+        recipe = recipe_of(self)
+        # Taken once, since a user's object may change as it is used.
+        identities = {name: identify(getattr(self, name)) for name in _CODE}
+        strength = [part.strength for part in parts_of(self) if part.strength is not None][-1:]
         filled = {
-            "name": self.name or ("joint" if self.joint else "+".join(parts)),
-            "rate": tuple(sorted(set(self.rate or [RATES.get(identify(self.optimizer), 1e-3)]))),
-            "strength": tuple(sorted(set(self.strength or strength))),
-            "damping": tuple(sorted(set(self.damping))),
-            "schedule": self.schedule or ("linear" if natural else "constant"),
-            "fresh": natural if self.fresh is None else self.fresh,
+            "_identities": identities,
+            "name": self.name or _name(self),
+            "rate": _axis(self.rate or [recipe.rate]),
+            "strength": _axis(self.strength or strength),
+            "damping": _axis(self.damping),
+            "schedule": self.schedule or ("linear" if recipe.decays else "constant"),
+            "fresh": recipe.decays if self.fresh is None else self.fresh,
+            "estimator": self.estimator if self.head == "linear" else "sampled",
+            "hyperparameters": _hyperparameters(self),
         }
+        _check_options(self)
         for name, value in filled.items():
             object.__setattr__(self, name, value)
 
+    @field_serializer(*_CODE)
+    def _identity(self, _: Any, info: Any) -> Any:
+        return vars(self)["_identities"][info.field_name]
+
+
+def from_python(part: Any) -> bool:
+    """Whether `part` is only a record's name for a user's code."""
+    return isinstance(part, str) and part.startswith("python:")
+
+
+def _check_parts(method: Method) -> None:
+    for kind, part, known in (
+        ("optimizer", method.optimizer, OPTIMIZERS),
+        ("penalty", method.penalty, PENALTIES),
+    ):
+        named = isinstance(part, str) and (part in known or from_python(part))
+        if not (named or callable(part) or (kind == "penalty" and part is None)):
+            raise ValueError(f"Unknown {kind} {part!r}: choose from {', '.join(known)}.")
+    own = method.strategy
+    if not (own is None or from_python(own) or (inspect.isclass(own) and issubclass(own, Strategy))):
+        raise ValueError(f"strategy takes a subclass of natgrad.continual.Strategy, not {own!r}.")
+
+
+def _check_options(method: Method) -> None:
+    natural, exact, extras = (
+        method.optimizer == "ng",
+        method.head != "linear",
+        method.penalty or method.replay,
+    )
+    parts, unknown = parts_of(method), from_python(method.strategy)
+    penalised = unknown or any(part.strength is not None for part in parts)
+    quadratic = unknown or any(issubclass(part, Quadratic) for part in parts)
+    faults = {
+        "A strength needs a penalty, and so do emphasis and unit_trace.": (
+            (method.strength or method.emphasis or method.unit_trace) and not penalised
+        ),
+        "Only a quadratic penalty takes emphasis or unit_trace.": (
+            (method.emphasis or method.unit_trace) and not quadratic
+        ),
+        "SI and LwF keep one term, so they are always online.": method.penalty in ("si", "lwf")
+        and not method.online,
+        "A method takes one quadratic penalty: leave out the penalty, or the strategy.": (
+            sum(issubclass(part, Quadratic) for part in parts) > 1
+        ),
+        "Only natural gradient (ng) has a damping.": method.damping and not natural,
+        "Joint training takes a first-order optimizer and no penalty, replay or exact head.": (
+            method.joint and (natural or extras or exact)
+        ),
+        "frozen and expand need an exact head: mean, ridge or gaussian.": (method.frozen or method.expand)
+        and not exact,
+        "A frozen network has no use for a penalty or for replay.": method.frozen and extras,
+        "Only the gaussian head has a covariance.": method.covariance != "pooled"
+        and method.head != "gaussian",
+        "An exact head protects the features, which have no targets for the empirical Fisher.": (
+            exact and method.estimator == "empirical"
+        ),
+    }
+    for message, holds in faults.items():
+        if holds:
+            raise ValueError(message)
+
+
+def _name(method: Method) -> str:
+    parts = [
+        method.joint and "joint",
+        not (method.joint or method.frozen is True) and method.optimizer,
+        method.penalty,
+        method.replay and "replay",
+        method.frozen and "frozen",
+        method.head != "linear" and method.head,
+        method.strategy,
+    ]
+    return "+".join(name_of(part) for part in parts if part)
+
+
+def _axis(values: Any) -> tuple[float, ...]:
+    return tuple(sorted(set(map(float, values))))
+
+
+def _hyperparameters(method: Method) -> dict[str, tuple[float, ...]]:
+    """The method's values over the defaults of its strategies."""
+    declaring = [base for part in reversed(parts_of(method)) for base in reversed(part.__mro__)]
+    defaults = {k: (v,) for base in declaring for k, v in vars(base).get("hyperparameters", {}).items()}
+    if (unknown := sorted(set(method.hyperparameters) - set(defaults))) and not from_python(method.strategy):
+        raise ValueError(f"No strategy of this method declares {unknown}. They declare {sorted(defaults)}.")
+    values = {name: _axis(axis) for name, axis in sorted((defaults | method.hyperparameters).items())}
+    if taken := sorted(set(values) & set(vars(method))):
+        raise ValueError(f"{taken} belong to the method itself: give the hyperparameter another name.")
+    built_in = [part for part in parts_of(method) if part is not method.strategy]
+    for name in (name for part in built_in for name in part.hyperparameters):
+        if values[name][0] <= 0:
+            raise ValueError(f"{name} must be above 0, not {values[name][0]:g}.")
+    return values
+
 
 def as_method(method: "Method | str") -> Method:
-    """The method that a name such as "adam+ewc" or "joint" stands for."""
+    """The method that a name such as "adam+ewc", "adam+replay", "frozen+ridge" or "joint" stands for."""
     if isinstance(method, Method):
         return method
-    optimizer, plus, penalty = method.partition("+")
-    return Method("adam", joint=True) if method == "joint" else Method(optimizer, penalty if plus else None)
+    if method == "joint":
+        return Method("adam", joint=True)
+    first, *words = method.split("+")
+    options: dict[str, Any] = (
+        {"optimizer": "adam", "frozen": True} if first == "frozen" else {"optimizer": first}
+    )
+    meanings = {"replay": ("replay", _REPLAY), "frozen": ("frozen", "after-first")}
+    meanings |= {head: ("head", head) for head in HEADS}
+    for word in words:
+        if word not in (*PENALTIES, *meanings):
+            raise ValueError(f"Unknown penalty {word!r}: choose from {', '.join([*PENALTIES, *meanings])}.")
+        option, value = meanings.get(word, ("penalty", word))
+        if option in options:
+            raise ValueError(f"{method!r} names its {option} twice.")
+        options[option] = value
+    return Method(**options, expand=_EXPAND if method == "frozen+ridge" else 0)
 
 
 def axes(method: Method) -> dict[str, tuple[float, ...]]:
     """The values of each number that `method` has, in rising order."""
     values = {"rate": method.rate, "strength": method.strength, "damping": method.damping}
-    return {name: axis for name, axis in values.items() if axis}
+    return {name: axis for name, axis in (values | method.hyperparameters).items() if axis}
 
 
 def grid(method: Method) -> list[dict[str, float]]:
@@ -136,57 +230,5 @@ def grid(method: Method) -> list[dict[str, float]]:
 
 
 def steps_of(method: Method, steps: int) -> int:
-    """The steps that `method` takes in a task when the settings allow `steps`."""
-    return method.steps or (max(1, steps // 4) if method.optimizer == "ng" else steps)
-
-
-def make_optimizer(method: Method, model: natgrad.Model, batch: natgrad.Batch, values: dict[str, Any]) -> Any:
-    """The optax transformation of `method` at `values`, which may be traced."""
-    options: dict[str, Any] = method.options
-    try:
-        if method.optimizer == "ng":
-            damping = values.get("damping")
-            return natgrad.natural_gradient(model, batch, values["rate"], damping=damping, **options)
-        make = method.optimizer if callable(method.optimizer) else getattr(optax, method.optimizer)
-        return make(values["rate"], **options)
-    except TypeError as error:
-        raise ValueError(f"The optimizer of {method.name!r} refuses its options: {error}") from error
-
-
-def importance(
-    method: Method, model: natgrad.Model, params: Any, batches: Iterable[natgrad.Batch], key: jax.Array
-) -> Operator:
-    """The operator F of the penalty that protects the task in `batches`."""
-    if callable(method.penalty):
-        fisher = method.penalty(model, params, batches)
-    elif method.penalty == "l2":
-        fisher = Diagonal.of(jax.tree.map(jnp.ones_like, params))
-    else:
-        structure = _STRUCTURES[method.penalty]
-        fisher = natgrad.fisher(
-            model, params, batches, structure=structure, estimator=method.estimator, key=key
-        )
-    if method.unit_trace:
-        trace = fisher.trace()
-        fisher *= 1 / jnp.where(trace > 0, trace, 1)
-    return fisher.weighted(layer_weights(method, params)) if method.emphasis else fisher
-
-
-def layer_weights(method: Method, params: Any) -> Any:
-    """For each leaf, the emphasis of the longest path that leads to it, or else 1."""
-    used = set()
-
-    def weight(path: tuple[Any, ...], _: Any) -> float:
-        above = [key for key in method.emphasis if f"{_spelled(path)}/".startswith(f"{key}/")]
-        used.update(above)
-        return method.emphasis[max(above, key=len)] if above else 1.0
-
-    weights = jax.tree.map_with_path(weight, params)
-    if unknown := sorted(set(method.emphasis) - used):
-        paths = ", ".join(_spelled(path) for path, _ in jax.tree.leaves_with_path(params))
-        raise ValueError(f"The emphasis of {method.name!r} names {unknown}, but the paths are {paths:.500}.")
-    return weights
-
-
-def _spelled(path: tuple[Any, ...]) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/").removeprefix("params/")
+    """The steps that `method` has for a task when the settings allow `steps`."""
+    return method.steps or max(1, steps // recipe_of(method).step_cost)

@@ -1,6 +1,7 @@
 """The record of a run: its format, and reading, extending and writing it."""
 
 import dataclasses
+import functools
 import json
 import os
 import platform
@@ -18,14 +19,15 @@ from natgrad.continual.methods import Method, axes
 from natgrad.continual.settings import STRICT, Settings, describe
 from natgrad.files import write_atomically
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 * 2**20
 Share = Annotated[float, Field(ge=0, le=1)]
+Score = Annotated[float, Field(ge=-1e100, le=1)]  # an accuracy, or the R² of a regression
 
 
 @dataclass(kw_only=True, config=STRICT)
 class Run:
-    """One method at one point of its grid on one seed. docs/runner.md describes each field."""
+    """One method at one point of its grid on one seed. docs/formats.md describes each field."""
 
     method: str
     values: dict[str, float]
@@ -33,15 +35,20 @@ class Run:
     split: Literal["validation", "test"]
     status: Literal["running", "finished", "diverged"] = "running"
     tasks: list[str] = field(default_factory=list)
-    accuracy: list[list[Share]] = field(default_factory=list)
-    curve: list[list[Share]] = field(default_factory=list)
-    loss: list[float] = field(default_factory=list)
+    accuracy: list[list[Score]] = field(default_factory=list)
+    curve: list[list[Score]] = field(default_factory=list)
+    loss: list[float | None] = field(default_factory=list)
     ece: list[Share] = field(default_factory=list)
     temperature: list[float] = field(default_factory=list)
     scaled_ece: list[Share] = field(default_factory=list)
     seconds: Annotated[float, Field(ge=0, le=1e12)] = 0.0
     stored_bytes: Annotated[int, Field(ge=0, le=2**60)] = 0
     environment: dict[str, str] = field(default_factory=dict)
+    initial: list[Score] = field(default_factory=list)
+    sizes: list[Annotated[int, Field(gt=0, le=2**60)]] = field(default_factory=list)
+    metrics: dict[str, list[list[float | None]]] = field(default_factory=dict)
+    skipped: NonNegativeInt = 0
+    weights: Annotated[str, Field(pattern=r"^weights/[0-9a-f-]+\.safetensors$")] | None = None
 
     @property
     def key(self) -> str:
@@ -51,15 +58,18 @@ class Run:
 
 @dataclass(kw_only=True, config=STRICT)
 class Record:
-    """The settings, methods and results of `run`. docs/runner.md describes each field."""
+    """The settings, methods and results of `run`. docs/formats.md describes each field."""
 
-    version: int = VERSION
+    version: int = 1  # whose fields are all that a record needs
     settings: Settings
     data: str
     checksum: str
     network: str | None = None
+    backbone: str | None = None
+    metrics: dict[str, str] = field(default_factory=dict)
     seeds: PositiveInt
     methods: Annotated[list[Method], Field(min_length=1, max_length=100)]
+    revisions: dict[str, PositiveInt] = field(default_factory=dict)
     chosen: dict[str, dict[str, float]] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
@@ -71,7 +81,11 @@ class Record:
         for run in self.runs:
             final = run.split == "test"
             whole = (count, count * points) if final else (1, 0)
-            rows = any(len(row) != count for row in run.accuracy + run.curve)
+            optional = [row for row in (run.initial, run.sizes) if row]
+            own = [row for matrix in run.metrics.values() for row in matrix or [[]]]
+            rows = any(len(row) != count for row in run.accuracy + run.curve + optional + own)
+            if not self.settings.regression and any(x < 0 for row in run.accuracy + run.curve for x in row):
+                raise ValueError(f"an accuracy of {run.method!r} is negative")
             if rows or (run.status == "finished" and (len(run.accuracy), len(run.curve)) != whole):
                 raise ValueError(f"the accuracies of {run.method!r} do not fit {count} tasks")
 
@@ -87,11 +101,12 @@ class Record:
         return runs if all(run.status == "finished" for run in runs) else []
 
 
+_adapter: Any = functools.cache(pydantic.TypeAdapter)
+
+
 def as_json(value: Any, *, exclude_defaults: bool = False) -> Any:
     """A record, or any part of one, as plain lists and dictionaries."""
-    return pydantic.TypeAdapter(type(value)).dump_python(
-        value, mode="json", exclude_defaults=exclude_defaults
-    )
+    return _adapter(type(value)).dump_python(value, mode="json", exclude_defaults=exclude_defaults)
 
 
 def environment() -> dict[str, str]:
@@ -107,7 +122,8 @@ def environment() -> dict[str, str]:
 
 def read_record(path: str | Path) -> Record:
     """The record in the JSON file `path`, or in the folder `path` that `run` wrote."""
-    path = Path(path, "record.json") if Path(path).is_dir() else Path(path)
+    path = Path(path).expanduser()
+    path = path / "record.json" if path.is_dir() else path
     if not path.is_file():
         raise FileNotFoundError(f"There is no record at {path}.")
     if path.stat().st_size > MAX_BYTES:
@@ -115,23 +131,30 @@ def read_record(path: str | Path) -> Record:
     try:
         content = json.loads(path.read_bytes())
         version = content.get("version") if isinstance(content, dict) else None
-        if version != VERSION:
-            raise ValueError(f"its version is {version!r:.20}, and this natgrad reads version {VERSION}")
-        return pydantic.TypeAdapter(Record).validate_python(content)
+        if version not in range(1, VERSION + 1):
+            raise ValueError(f"its version is {version!r:.20}, and this natgrad reads 1 to {VERSION}")
+        # Version 2 only adds fields, and the default of each is what version 1 did.
+        return _adapter(Record).validate_python(content | {"version": VERSION})
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged, or is not a record ({describe(error)}).") from error
 
 
 def write_record(record: Record, path: Path) -> None:
     """Write `record` whole or not at all, with a line for each run."""
-    content = as_json(record)
+    content = as_json(record) | {"version": VERSION}
     runs = ",\n".join(json.dumps(run, separators=(",", ":")) for run in content.pop("runs"))
     write_atomically(path, f'{json.dumps(content, indent=1)[:-2]},\n "runs": [\n{runs}\n]}}\n'.encode())
 
 
 def protocol(record: Record) -> dict[str, Any]:
-    """What two records must share for their runs to go together. A data file may move, but not change."""
-    return as_json(record.settings) | {"test_data": None, "data": record.checksum, "own network": record.network}
+    """What two records must share for their runs to go together. Files may move, but not change."""
+    return as_json(record.settings) | {
+        "test_data": None,
+        "data": record.checksum,
+        "backbone": record.backbone,
+        "own network": record.network,
+        "metrics": record.metrics,
+    }
 
 
 def extend(old: Record, new: Record, overwrite: bool) -> Record:
@@ -141,9 +164,9 @@ def extend(old: Record, new: Record, overwrite: bool) -> Record:
         return new
     methods = {method.name: method for method in old.methods}
     for method in new.methods:
-        before, after = as_json(methods.get(method.name, method)), as_json(method)
+        before, after = _options(methods.get(method.name, method)), _options(method)
         wider = {
-            k: before[k] for k, axis in axes(method).items() if before[k] and set(before[k]) <= set(axis)
+            k: before[k] for k, axis in axes(method).items() if before.get(k) and set(before[k]) <= set(axis)
         }
         changes += [f"{method.name}: {change}" for change in _differences(before, after | wider)]
         methods[method.name] = method
@@ -153,14 +176,21 @@ def extend(old: Record, new: Record, overwrite: bool) -> Record:
             "Choose another --out, or pass --overwrite."
         )
     dropped = {method.name for method in new.methods if overwrite}
+    kept = {m.name: old.revisions.get(m.name, 1) for m in old.methods if m.name not in dropped}
     return dataclasses.replace(
         old,
         settings=new.settings,
         seeds=max(old.seeds, new.seeds),
         methods=list(methods.values()),
+        revisions=new.revisions | kept,
         runs=[run for run in old.runs if run.method not in dropped],
     )
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [f"{name} was {old[name]}, not {new[name]}" for name in old if old[name] != new[name]]
+    return [f"{k} was {old.get(k)}, not {new.get(k)}" for k in old | new if old.get(k) != new.get(k)]
+
+
+def _options(method: Method) -> dict[str, Any]:
+    options = as_json(method)
+    return options.pop("hyperparameters") | options

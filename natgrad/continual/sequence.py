@@ -1,177 +1,250 @@
-"""Takes runs of one method through the tasks: train, measure, remember, save."""
+"""Takes runs of one method through the tasks: train, remember, measure, save."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
-from natgrad.continual.checkpoints import checkpoint_path, load_checkpoint, save_checkpoint
+from natgrad.checks import NotFiniteError
+from natgrad.continual.checkpoints import checkpoint_path, load_checkpoint, save_checkpoint, weights_path
+from natgrad.continual.measuring import Examiner, Metrics
 from natgrad.continual.methods import steps_of
-from natgrad.continual.metrics import calibration_error, shared_temperature
 from natgrad.continual.records import Run, environment
-from natgrad.continual.training import Lesson, State, Trainer
+from natgrad.continual.strategies.base import CurrentTask, RunState
+from natgrad.continual.streams import Stream
+from natgrad.continual.trained import Encoding, TrainedModel, output_names
+from natgrad.continual.training import TaskBatches, Trainer
 
-_SAMPLE = 512  # rows of a task behind a point of the learning curves
+_MOST_SKIPPED = 0.5  # of a task's steps; an optimizer that skips more has diverged, whatever the loss shows
+_SKIP_COUNTS = ("skipped", "total_notfinite")  # in the states of natgrad's optimizers and of apply_if_finite
+
+
+class Event(NamedTuple):
+    """What a callback is told, at each point of a run's learning curves.
+
+    Attributes:
+        run: The run, with its results so far: `method`, `values`, `seed` and `split` say which it is.
+        task: The task's number, from 0.
+        step: The steps so far. A task counts in full even where a frozen method takes none.
+        scalars: "loss" and, in a final run, "accuracy/1" and so on for each task; "r2/1" in a regression.
+        model: At the end of a task, the model so far. Otherwise None.
+    """
+
+    run: Run
+    task: int
+    step: int
+    scalars: dict[str, float]
+    model: TrainedModel | None
+
+
+class Shared(NamedTuple):
+    """What all the runs of one call have in common."""
+
+    stream: Stream
+    encoding: Encoding
+    folder: Path | None
+    metrics: Metrics
+    callback: Callable[[Event], None] | None
+    keep_weights: bool
 
 
 class Member:
     """One run on its way. Each draw depends on the seed and the task alone, so it resumes from any task."""
 
-    def __init__(self, trainer: Trainer, run: Run, pool: Any, out: Path | None) -> None:
-        self.trainer, self.pool, self.stream = trainer, pool, trainer.learner.stream
-        self.settings = settings = self.stream.settings
+    def __init__(self, trainer: Trainer, run: Run, pool: Any, shared: Shared) -> None:
+        self.trainer, self.strategy, self.pool, self.shared = trainer, trainer.strategy, pool, shared
+        self.stream, settings = shared.stream, shared.stream.settings
         self.final, self.tasks = run.split == "test", self.stream.draw(run.seed)
-        self.view, self.train = jax.device_put(self.tasks.view), self.tasks.train
+        self.examiner, self.train = (
+            Examiner(self.strategy, self.stream, self.tasks, shared.metrics),
+            self.tasks.train,
+        )
         if self.final and settings.refit:
             self.train = [np.append(*rows) for rows in zip(self.train, self.tasks.validation, strict=True)]
-        self.most = steps_of(trainer.method, settings.steps)
+        self.most = steps_of(self.strategy.method, settings.steps)
         self.steps = self.most if self.final else max(1, round(self.most * settings.sweep_fraction))
         self.done, self.run = 0, dataclasses.replace(run, tasks=self.tasks.names, environment=environment())
-        self.state: State = trainer.start(run.seed, pool, self.lesson(0))
-        self.run.stored_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state.terms))
-        if trainer.method.joint:
-            self.run.stored_bytes = sum(map(len, self.train)) * self.stream.x[0].nbytes
-        self.path = checkpoint_path(out, run) if out else None
+        self.path = checkpoint_path(shared.folder, run) if shared.folder else None
+        with self.guarded():
+            self._start()
+
+    def _start(self) -> None:
+        task, _ = self.task()
+        first = self.strategy.start(RunState(*self.strategy.learner.init(self.run.seed), None, {}), task)
+        self.state: RunState = jax.device_put(first)
+        self.renew_optimizer(self.batches())
+        first = self.state
         if self.path and self.path.exists():
-            self.done, self.run, self.state = load_checkpoint(self.path, self.state)
+            memory = len(jax.tree.leaves(first.memory))
+            self.done, self.run, self.state = load_checkpoint(self.path, first, resizable=memory)
+        self.run.stored_bytes = max(self.run.stored_bytes, self.strategy.stored_bytes(self.state, task))
+        if self.final and not self.run.initial:
+            self.run.sizes = [len(rows) for rows in self.tasks.test]
+            self.run.initial = self.examiner.scores(self.strategy.predictor(first), self.tasks.test)
 
-    def lesson(self, task: int) -> Lesson:
-        """The batches of `task`, in shuffled epochs. Joint training draws each row from a random task."""
-        rng = np.random.default_rng([self.run.seed, 1, task])
-        key, shape = rng.integers(2**32, size=2, dtype=np.uint32), (self.most, self.settings.batch_size)
-        if self.trainer.method.joint:
-            tasks, rows = (
-                rng.integers(self.stream.count, size=shape, dtype=np.int32),
-                np.empty(shape, np.int32),
-            )
-            for index, own in enumerate(self.train):
-                rows[tasks == index] = _epochs(rng, own, int((tasks == index).sum()))
-        else:
-            tasks = np.full(self.most, task, np.int32)
-            rows = _epochs(rng, self.train[task], shape[0] * shape[1]).reshape(shape)
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Whatever is not finite ends this run alone."""
+        try:
+            yield
+        except NotFiniteError:
+            self.run.status = "diverged"
+
+    def task(self) -> tuple[CurrentTask, np.random.Generator]:
+        """The task at hand, and the generator of its batches."""
+        rng = np.random.default_rng([self.run.seed, 1, self.done])
+        key = rng.integers(2**32, size=2, dtype=np.uint32)
         values = {name: np.float32(value) for name, value in self.run.values.items()}
-        return Lesson(self.view, rows, tasks, values, key)
+        pool, view = (self.stream.x, self.stream.y), self.examiner.view
+        return CurrentTask(self.done, self.run.seed, self.steps, values, key, view, pool, self.train), rng
 
-    def _predict(self, params: Any, rows: np.ndarray, task: int) -> tuple[np.ndarray, np.ndarray]:
-        logits, labels = self.trainer.learner.predict(params, self.pool, self.view, rows, task)
-        if not np.isfinite(logits).all():
-            raise _Diverged
-        return logits, labels
+    def batches(self) -> TaskBatches:
+        """The batches of the task at hand. A sweep draws as many as a final run, and so shares its step."""
+        task, rng = self.task()
+        steps = self.strategy.steps(task)
+        rows, tasks = self.strategy.draw(task, rng, (max(self.most, steps), self.stream.settings.batch_size))
+        return TaskBatches(
+            rows, tasks, np.int32(steps), np.int32(task.number), task.values, task.key, task.view
+        )
 
-    def sample_curve(self, params: Any, loss: float) -> None:
-        """Add a point to the learning curves, from a fixed sample of each task's test examples."""
-        if not np.isfinite(loss):
-            raise _Diverged
+    def renew_optimizer(self, batches: TaskBatches) -> None:
+        bare = self.state._replace(optimizer=None)
+        self.state = bare._replace(optimizer=self.trainer.new_optimizer(bare, batches, self.pool))
+
+    def pause(self, step: int, loss: float | None, moved: bool) -> None:
+        """Add a point to the learning curves, in the course of a task."""
+        point = None
         if self.final:
-            tests = (self._predict(params, rows[:_SAMPLE], task) for task, rows in enumerate(self.tasks.test))
-            self.run.curve.append([_accuracy(*test) for test in tests])
-            self.run.loss.append(float(f"{loss:.5g}"))
-
-    def finish_task(self, lesson: Lesson) -> None:
-        """Measure the network, add the task to the penalty, and save."""
-        task, params, last = self.done, self.state.params, self.done == self.stream.count - 1
-        if self.final:
-            self._test(params, self.stream.count if self.trainer.method.joint else task + 1)
-        elif last:  # a sweep never sees the test examples
-            held = enumerate(self.tasks.validation)
-            self.run.accuracy.append([_accuracy(*self._predict(params, rows, index)) for index, rows in held])
-        else:
-            self._predict(params, self.train[task][:_SAMPLE], task)  # the last step may have diverged
-        self.done += 1
-        if last:
-            self.run.status = "finished"
-            return
-        if self.state.terms:
-            began, rows = time.perf_counter(), self.train[task][: self.settings.fisher_rows]
-            try:
-                self.state = self.trainer.remember(self.state, self.pool, lesson, rows, task)
-            except ValueError as error:  # the Fisher can overflow while the logits are still finite
-                if "not finite" in str(error):
-                    raise _Diverged from error
-                raise
-            jax.block_until_ready(self.state)
-            self.run.seconds += time.perf_counter() - began
-        if self.path:
-            save_checkpoint(self.path, self.done, self.run, self.state)
-
-    def _test(self, params: Any, seen: int) -> None:
-        temperature = None
-        if self.settings.validation and not self.settings.refit:
-            held = enumerate(self.tasks.validation[:seen])
-            temperature = shared_temperature(
-                [self._predict(params, rows[: 2 * _SAMPLE], t) for t, rows in held]
+            repeats = not moved and self.run.curve
+            point = (
+                self.run.curve[-1]
+                if repeats
+                else self.examiner.curve_point(self.strategy.predictor(self.state))
             )
-        accuracy, errors = [], []
-        for task, rows in enumerate(self.tasks.test):
-            test = self._predict(params, rows, task)
-            accuracy.append(_accuracy(*test))
-            if task < seen:
-                errors.append([calibration_error(*test), calibration_error(*test, temperature or 1.0)])
-        raw, scaled = np.mean(errors, 0).round(6).tolist()
-        self.run.accuracy.append(accuracy)
-        self.run.ece.append(raw)
-        if temperature:
-            self.run.temperature.append(temperature)
-            self.run.scaled_ece.append(scaled)
+        self._note(step, loss, point, None)
+
+    def finish_task(self, loss: float | None) -> None:
+        """Let the strategy remember the task, measure, and save."""
+        task, _ = self.task()
+        with self.guarded():  # a Fisher can overflow while the network can still be measured
+            self._remember(task)
+        predictor, point = self.strategy.predictor(self.state), None
+        if self.final:
+            point = self.examiner.test(predictor, self.run, self.strategy.tasks_seen(task))
+        elif task.last:  # a sweep never sees the test examples
+            self.run.accuracy.append(self.examiner.scores(predictor, self.tasks.validation))
+        else:
+            self.examiner.require_finite(predictor, task.number)
+        names = output_names(self.stream, self.tasks)
+        model = TrainedModel(self.strategy, predictor, self.tasks.view, names, self.shared.encoding)
+        self._note(self.steps, loss, point, model)
+        self.done += 1
+        if self.run.status == "running":
+            self._save(model, task.last)
+
+    def _remember(self, task: CurrentTask) -> None:
+        began = time.perf_counter()
+        state = jax.block_until_ready(jax.device_put(self.strategy.end_task(self.state, task)))
+        self.run.seconds += time.perf_counter() - began
+        before, after = (
+            {k: len(jax.tree.leaves(v)) for k, v in s.memory.items()} for s in (self.state, state)
+        )
+        if before != after:
+            raise ValueError(
+                f"The memory of {self.run.method!r} went from {before} arrays to {after}, so no "
+                "checkpoint could restore it. Create every array in `start`; its shape may change later."
+            )
+        self.state = state
+        self.run.stored_bytes = max(self.run.stored_bytes, self.strategy.stored_bytes(state, task))
+
+    def _note(
+        self, step: int, loss: float | None, point: list[float] | None, model: TrainedModel | None
+    ) -> None:
+        if point is not None:
+            self.run.curve.append(point)
+            self.run.loss.append(None if loss is None else float(f"{loss:.5g}"))
+        if self.shared.callback:
+            score = "r2" if self.stream.regression else "accuracy"
+            scalars = {} if loss is None else {"loss": loss}
+            scalars |= {f"{score}/{task + 1}": value for task, value in enumerate(point or ())}
+            self.shared.callback(Event(self.run, self.done, self.done * self.steps + step, scalars, model))
+
+    def _save(self, model: TrainedModel, last: bool) -> None:
+        if not last:
+            if self.path:
+                save_checkpoint(self.path, self.done, self.run, self.state)
+            return
+        if self.final and self.shared.folder and self.shared.keep_weights:
+            path = weights_path(self.shared.folder, self.run)
+            path.parent.mkdir(exist_ok=True)
+            model.save(path)
+            self.run.weights = path.relative_to(self.shared.folder).as_posix()
+        self.run.status = "finished"
 
 
-class _Diverged(Exception):
-    """A loss or a logit is not finite."""
-
-
-def _epochs(rng: np.random.Generator, rows: np.ndarray, size: int) -> np.ndarray:
-    return np.concatenate([rng.permutation(rows) for _ in range(size // len(rows) + 1)])[:size]
-
-
-def _accuracy(logits: np.ndarray, labels: np.ndarray) -> float:
-    return round(float(np.mean(logits.argmax(1) == labels)), 6)
+def _skipped(optimizer: Any) -> int:
+    """The steps that an optimizer has skipped because they were not finite."""
+    found = (
+        pair for name in _SKIP_COUNTS for pair in optax.tree_utils.tree_get_all_with_path(optimizer, name)
+    )
+    return max((int(value) for _, value in found if getattr(value, "shape", None) == ()), default=0)
 
 
 def learn(trainer: Trainer, members: list[Member], report: Callable[[Member], None]) -> None:
     """Take `members` through their remaining tasks, side by side, and `report` each after each task."""
-    for task in range(trainer.learner.stream.count):
+    for member in members:
+        if member.run.status != "running":
+            report(member)
+    for task in range(members[0].stream.count):
         if group := [member for member in members if member.done == task and member.run.status == "running"]:
-            _learn_task(trainer, group, task)
+            _learn_task(trainer, group)
             for member in group:
                 report(member)
 
 
-def _learn_task(trainer: Trainer, group: list[Member], task: int) -> None:
-    first, method, lessons = group[0], trainer.method, [member.lesson(task) for member in group]
-    for member, lesson in zip(group, lessons, strict=True):
-        if method.fresh:
-            optimizer = trainer.new_optimizer(member.state.params, member.pool, lesson)
-            member.state = member.state._replace(optimizer=optimizer)
-    live = trainer.stack([member.state[:2] for member in group])
-    fixed = (trainer.stack([member.state.terms for member in group]), trainer.stack(lessons), first.pool)
-    # Joint training is one long task, so its schedule spans them all.
-    before, total = (task, first.stream.count) if method.joint else (0, 1)
-    span = np.array([before, total], np.float32) * first.steps
-
-    def attempt(member: Member, action: Callable[..., None], *arguments: Any) -> None:
-        try:
-            if member.run.status == "running":
-                action(*arguments)
-        except _Diverged:
-            member.run.status = "diverged"
-
-    stops = np.linspace(0, first.steps, 1 + (first.settings.curve_points if first.final else 1))
-    stops = np.ceil(stops).astype(np.int32)
-    live, _ = jax.block_until_ready(trainer.loop(live, *fixed, stops[0], stops[0], span))  # compiles, untimed
-    for start, stop in itertools.pairwise(stops):
+def _learn_task(trainer: Trainer, group: list[Member]) -> None:
+    first, own = group[0], [member.batches() for member in group]
+    if len({int(batches.total) for batches in own}) > 1:  # only runs of one length go side by side
+        for member in group:
+            _learn_task(trainer, [member])
+        return
+    if trainer.strategy.method.fresh:
+        for member, batches in zip(group, own, strict=True):
+            member.renew_optimizer(batches)
+    skipped, steps = [_skipped(member.state.optimizer) for member in group], int(own[0].total)
+    state, batches = trainer.stack([member.state for member in group]), trainer.stack(own)
+    if steps:
+        trainer.prepare(state, batches, first.pool)
+    losses: list[float | None] = [None] * len(group)
+    shares = np.linspace(0, 1, 1 + (first.stream.settings.curve_points if first.final else 1))
+    stops = np.ceil(np.linspace(0, steps, len(shares))).astype(int).tolist()
+    for share, (start, stop) in zip(shares[1:], itertools.pairwise(stops), strict=True):
         began = time.perf_counter()
         if stop > start:
-            live, loss = jax.block_until_ready(trainer.loop(live, *fixed, start, stop, span))
+            state, loss = trainer.train(state, batches, first.pool, start, stop)
+            losses = np.ravel(loss).tolist()
         seconds = (time.perf_counter() - began) / len(group)
         for lane, member in enumerate(group):
+            if member.run.status != "running":
+                continue
+            member.state = trainer.lane(state, lane)
             member.run.seconds += seconds
-            attempt(member, member.sample_curve, trainer.lane(live[0], lane), float(trainer.lane(loss, lane)))
-    for lane, (member, lesson) in enumerate(zip(group, lessons, strict=True)):
-        params, optimizer = trainer.lane(live, lane)
-        member.state = State(params, optimizer, member.state.terms)
-        attempt(member, member.finish_task, lesson)
+            more = _skipped(member.state.optimizer) - skipped[lane]
+            if share == 1:
+                member.run.skipped += more
+            with member.guarded():
+                if not np.isfinite(losses[lane] or 0) or (share == 1 and more > _MOST_SKIPPED * steps):
+                    raise NotFiniteError
+                if share == 1:
+                    member.finish_task(losses[lane])
+                else:
+                    member.pause(round(share * member.steps), losses[lane], moved=stop > start)
+        if all(member.run.status != "running" for member in group):
+            return

@@ -54,12 +54,22 @@ class Settings:
     """Random shifts of up to an eighth of the side, and mirror images, in training."""
     pad: Annotated[int, Field(ge=0, le=64)] = 0
     """Zeros added on each side of an image."""
-    network: Literal["mlp", "cnn"] = "mlp"
-    """A ReLU network. The CNN has two strided convolutions before its dense layers."""
+    network: Literal["mlp", "cnn", "resnet"] = "mlp"
+    """A ReLU network. The CNN has strided convolutions before its dense layers. The ResNet has BatchNorm."""
     hidden: Annotated[tuple[PositiveInt, ...], ONE_OR_MANY] = (100, 100)
     """The widths of the hidden dense layers."""
+    channels: Annotated[tuple[PositiveInt, ...], ONE_OR_MANY] = ()
+    """Those of the CNN's convolutions or of the ResNet's stages. Default: 16 32, and 16 32 64."""
+    blocks: PositiveInt | None = None
+    """Residual blocks in each stage of the ResNet. Default: 3."""
     backbone: _Path = None
-    """A pretrained model: its name on huggingface.co, or a folder."""
+    """A pretrained model under the network: its name on huggingface.co, or a folder."""
+    fine_tune: bool = False
+    """Train the backbone too. By default it is frozen."""
+    freeze: Annotated[tuple[str, ...], ONE_OR_MANY] = ()
+    """The paths of layers that are not trained, such as Dense_0."""
+    lora: PositiveInt | None = None
+    """Train an adapter of this rank beside each frozen dense layer."""
     max_tokens: PositiveInt | None = None
     """Cut each text to this many tokens. Default: the backbone's limit."""
     steps: PositiveInt = 500
@@ -78,6 +88,23 @@ class Settings:
     """The share of its steps that a method takes in a sweep."""
     curve_points: PositiveInt = 5
     """Points of the learning curves in each task."""
+
+    def __post_init__(self) -> None:
+        faults = {
+            "--channels needs --network cnn or resnet.": self.channels and self.network == "mlp",
+            "--blocks needs --network resnet.": self.blocks and self.network != "resnet",
+            "The ResNet has no hidden dense layers: size it with --channels and --blocks.": (
+                self.network == "resnet" and self.hidden not in ((), Settings.hidden)
+            ),
+            "A backbone gives vectors, so the network on it is an MLP.": self.backbone
+            and self.network != "mlp",
+            "--fine-tune and --max-tokens need a --backbone.": (
+                (self.fine_tune or self.max_tokens) and not self.backbone
+            ),
+        }
+        for message, holds in faults.items():
+            if holds:
+                raise ValueError(message)
 
 
 def describe(error: Exception) -> str:

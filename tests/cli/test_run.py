@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from natgrad.cli import main
+from natgrad.cli.compiling import compilation_cache
 from natgrad.continual import read_record, summarize
 
 pytestmark = pytest.mark.float32
@@ -15,8 +16,9 @@ TINY = ["--tasks", "2", "--steps", "4", "--hidden", "--methods", "sgd"]
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path_factory.getbasetemp() / name)
 
 
 @pytest.fixture
@@ -81,7 +83,15 @@ def test_a_csv_with_a_task_column_makes_its_own_stream():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("run --methods adam+si", "Unknown penalty 'si'"),
+        ("run --methods adam+gem", "Unknown penalty 'gem'"),
+        ("run --methods adam+si+ewc", "names its penalty twice"),
+        ("run --methods frozen", "need an exact head"),
+        ("run --methods frozen+ridge --shrinkage 0", "shrinkage must be above 0"),
+        ("run --methods sgd --replay 5", "--replay applies to none"),
+        ("run --freeze Dense_9", "the paths are Dense_0/bias"),
+        ("run --lora 2", "see --freeze"),
+        ("run --fine-tune", "need a --backbone"),
+        ("run --network resnet --hidden 5", "--channels"),
         ("run --methods sgd sgd", "name of its own"),
         ("run --methods sgd --strength 3", "applies to none"),
         ("run --methods sgd sgd+l2 --unit-trace True", "--unit-trace applies to none"),
@@ -122,7 +132,7 @@ def test_a_warning_of_a_reader_is_one_line(capsys):
     Path("pets.csv").write_text("\n".join(["cat,dog,label", *rows]))
     assert main(["calibrate", "pets.csv"]) == 0
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith("Warning: row 10") and line.endswith("'Cat' is read as 'cat'.")
+    assert line.startswith("Warning: pets.csv: row 10") and line.endswith("'Cat' is read as 'cat'.")
 
 
 @pytest.mark.parametrize("fault", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9 bytes")])
@@ -133,3 +143,29 @@ def test_a_lack_of_memory_gives_a_short_message(fault, monkeypatch, capsys):
     monkeypatch.setattr("natgrad.continual.run", failing)
     assert main(["run"]) == 1
     assert "out of memory" in capsys.readouterr().err
+
+
+def test_a_settings_file_takes_single_values_and_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    Path("a.toml").write_text(
+        'tasks = 1\nhidden = 4\nmethods = "frozen+ridge"\nformats = "svg"\nout = "~/runs"'
+    )
+    assert main(["run", "--config", "a.toml", "--expand", "20", "--shrinkage", "0.5"]) == 0
+    record = read_record("~/runs")
+    assert (record.settings.hidden, record.methods[0].expand) == ((4,), 20)
+    assert record.chosen["frozen+ridge"]["shrinkage"] == 0.5
+    assert Path("home/runs/memory.svg").exists() and not Path("~").exists()
+
+
+def test_compiled_code_is_cached_during_the_command_alone(tmp_path_factory):
+    own = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", None)
+    try:
+        before = dict(jax.config.values)
+        with compilation_cache():
+            jax.jit(lambda x: 7 * x - 3)(1.0)
+        assert dict(jax.config.values) == before
+    finally:
+        jax.config.update("jax_compilation_cache_dir", own)
+    assert list(tmp_path_factory.getbasetemp().glob("natgrad/compiled/jit__lambda*"))

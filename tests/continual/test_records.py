@@ -6,14 +6,15 @@ import random
 from pathlib import Path
 from xml.etree import ElementTree
 
+import jax
 import numpy as np
 import pytest
 
 from natgrad.continual import Method, Record, Settings, plot, read_record, summarize
 from natgrad.continual.checkpoints import load_checkpoint
-from natgrad.continual.records import Run
-from natgrad.continual.runner import choose
-from natgrad.continual.summary import export_tables
+from natgrad.continual.records import Run, as_json
+from natgrad.continual.reports.summary import export_tables
+from natgrad.continual.sweeps import choose
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -47,7 +48,7 @@ def test_names_stay_plain_text(tmp_path):
     assert list(csv.reader(text[".csv"].splitlines()))[1][0] == "'" + name
     assert r"| =\_a\|\$\\x\$ \<b\>% |" in text[".md"]
     assert r"=\_a\textbar{}\$\textbackslash{}x\$ \textless{}b\textgreater{}\% &" in text[".tex"]
-    for figure in ("average", "tasks", "matrices"):
+    for figure in ("average", "tasks", "matrices", "memory"):
         assert name in ElementTree.parse(tmp_path / f"{figure}.svg").getroot().itertext()
 
 
@@ -74,8 +75,27 @@ def test_the_choice_passes_over_diverged_points_and_warns_at_an_edge(accuracies,
     assert [warning in message for message in warnings] == ([True] if warning else [])
 
 
-def test_version_1_files_still_load():
-    assert [row["seeds"] for row in summarize(read_record(FORMATS / "record-1.json"))] == [1]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_record_of_each_version_opens_whole(version):
+    def within(stored, read):
+        if isinstance(stored, dict):
+            return all(within(value, read[name]) for name, value in stored.items() if name != "version")
+        return (
+            all(map(within, stored, read)) and len(stored) == len(read)
+            if isinstance(stored, list)
+            else stored == read
+        )
+
+    path = FORMATS / f"record-{version}.json"
+    record = read_record(path)
+    assert within(json.loads(path.read_bytes()), as_json(record))
+    (row,) = summarize(record)
+    assert (row["seeds"], row["forward transfer"] is None) == (1, version == 1)
+
+
+def test_a_checkpoint_of_each_version_opens():
+    _, run, state = load_checkpoint(FORMATS / "2.checkpoint", {"key": jax.random.key(0), "w": np.zeros(2)})
+    assert (run.skipped, jax.random.key_data(state["key"]).tolist()) == (3, [0, 7])
     done, run, state = load_checkpoint(FORMATS / "1.checkpoint", {"w": np.zeros(2)})
     assert (done, run.method, state["w"].tolist()) == (1, "sgd", [1, 2])
 
@@ -83,7 +103,7 @@ def test_version_1_files_still_load():
 def test_a_damaged_or_foreign_checkpoint_is_refused(tmp_path):
     data = (FORMATS / "1.checkpoint").read_bytes()
     line, body = data[:21], data[53:].replace(b"leaves", b"arrays")
-    foreign = line + hashlib.sha256(body).digest() + body, data.replace(b"checkpoint 1", b"checkpoint 2")
+    foreign = line + hashlib.sha256(body).digest() + body, data.replace(b"checkpoint 1", b"checkpoint 3")
     for damaged in (b"", data[:-1], data[:-1] + b"x", *foreign):
         (tmp_path / "c").write_bytes(damaged)
         with pytest.raises(ValueError, match="damaged"):
@@ -93,7 +113,7 @@ def test_a_damaged_or_foreign_checkpoint_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"[]", b"\xff\x00\x01", b"[" * 100_000, b'{"version": 2}', b'{"version": 1}']
+    "content", [b"", b"[]", b"\xff\x00\x01", b"[" * 100_000, b'{"version": 3}', b'{"version": 1}']
 )
 def test_a_file_that_is_no_record_gives_a_clear_error(tmp_path, content):
     (tmp_path / "record.json").write_bytes(content)
@@ -118,7 +138,7 @@ def mutate(content, rng):
 def test_a_mutated_record_is_refused_in_one_line_or_still_makes_a_table(tmp_path):
     rng, path, refused = random.Random(0), tmp_path / "record.json", 0
     for _ in range(300):
-        content = json.loads((FORMATS / "record-1.json").read_text("utf-8"))
+        content = json.loads((FORMATS / f"record-{rng.choice([1, 2])}.json").read_text("utf-8"))
         mutate(content, rng)
         path.write_text(json.dumps(content))
         try:

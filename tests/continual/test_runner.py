@@ -5,9 +5,10 @@ import itertools
 import os
 import subprocess
 import sys
+import types
+from typing import ClassVar
 
 import filelock
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,39 +17,16 @@ import pytest
 from scipy import optimize, special, stats
 
 import natgrad
-from natgrad.continual import Method, Network, Settings, Task, read_record, run, sequence, summarize
+from natgrad.continual import Method, Network, Settings, Strategy, Task, read_record, run, sequence, summarize
+from natgrad.continual.identity import identify
 from natgrad.continual.methods import layer_weights
-from natgrad.continual.networks import make_network, select_head
+from natgrad.continual.records import write_record
+from natgrad.continual.strategies import catalogue
 from natgrad.continual.streams import Stream
 from natgrad.operators import Diagonal
+from tests.runs import SMALL, TASKS, go, interrupt_in, linear, models, numbers, training_rows
 
 pytestmark = pytest.mark.float32
-
-SMALL = Settings(hidden=(), steps=6, batch_size=16, curve_points=2, validation=0.2)
-
-
-def make_tasks(count=3):
-    rng, tasks = np.random.default_rng(0), []
-    for _ in range(count):
-        x = rng.normal(size=(120, 4))
-        y = (x @ rng.normal(size=(4, 3)) + rng.normal(size=(120, 3))).argmax(1)
-        tasks.append(Task((x[:20], y[:20]), (x[20:], y[20:])))
-    return tasks
-
-
-TASKS = make_tasks()
-
-
-def linear(outputs):
-    return Network(lambda key, x: jnp.zeros((x.shape[1], outputs)), lambda w, x: x @ w)
-
-
-def go(methods, settings=SMALL, **options):
-    return run(settings, methods, **{"tasks": TASKS, "network": linear, "progress": False} | options)
-
-
-def numbers(record):
-    return [dataclasses.replace(each, seconds=0) for each in record.runs]
 
 
 @pytest.mark.parametrize(
@@ -199,7 +177,8 @@ def test_runs_side_by_side_equal_runs_one_by_one():
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 def test_a_fault_in_any_write_leaves_a_folder_that_resumes_to_the_same_result(tmp_path, monkeypatch, fault):
     method, writes, trained = Method("adam", "l2", rate=0.1, online=False), [], []
-    expected, sync, finish = go([method], seeds=2), os.fsync, sequence.Member.finish_task
+    options = {"seeds": 2, "side_by_side": 1, "out": tmp_path}
+    expected, sync, finish = go([method], **options | {"out": None}), os.fsync, sequence.Member.finish_task
 
     def failing(descriptor):
         writes.append(1)
@@ -209,15 +188,15 @@ def test_a_fault_in_any_write_leaves_a_folder_that_resumes_to_the_same_result(tm
 
     monkeypatch.setattr(os, "fsync", failing)
     monkeypatch.setattr(sequence.Member, "finish_task", lambda *a: trained.append(1) or finish(*a))
-    for allowed in (4, 4, 5):  # noqa: B007  a checkpoint, the record, a checkpoint of the next seed
+    for allowed in (4, 4, 4, 6):  # noqa: B007  a checkpoint, the weights, the record, a checkpoint of the next seed
         writes.clear()
         with pytest.raises(type(fault)):
-            go([method], seeds=2, out=tmp_path)
+            go([method], **options)
         assert read_record(tmp_path).methods == [method]
     allowed = 0
-    assert numbers(go([method], seeds=2, out=tmp_path)) == numbers(expected) == numbers(read_record(tmp_path))
-    assert len(trained) == 2 * 3 + 3  # each fault lost one task's work
-    assert {path.name for path in tmp_path.iterdir()} <= {"record.json", ".lock"}
+    assert numbers(go([method], **options)) == numbers(expected) == numbers(read_record(tmp_path))
+    assert len(trained) == 2 * 3 + 4  # each fault lost one task's work
+    assert {path.name for path in tmp_path.iterdir()} <= {"record.json", ".lock", "weights"}
 
 
 def test_a_folder_takes_more_seeds_methods_and_values_but_no_other_change(tmp_path):
@@ -264,41 +243,15 @@ def test_joint_training_learns_conflicting_tasks_through_their_own_heads():
     assert (joint.stored_bytes, joint.temperature) == (400 * 4 * 4, [])
 
 
-def test_the_fisher_of_a_task_uses_its_head_alone():
-    model = natgrad.Model(select_head(linear(6), 3, 2), natgrad.likelihoods.Categorical())
-    batch = natgrad.Batch(np.ones((5, 1), np.float32), context=(np.int32(1), None))
-    fisher = natgrad.fisher(model, jnp.zeros((1, 6)), batch)
-    np.testing.assert_allclose(fisher.diagonal(), [[0, 0, 0.25, 0.25, 0, 0]], atol=1e-6)
-
-
-def test_networks_start_uniform_within_the_inverse_root_of_the_fan_in():
-    network = make_network(Settings(network="cnn", hidden=(50,)), 40, None)
-    for layer in jax.jit(network.init)(jax.random.key(0), np.ones((1, 8, 8)))["params"].values():
-        bound = np.prod(layer["kernel"].shape[:-1]) ** -0.5
-        assert all(0.7 * bound < abs(leaf).max() <= bound for leaf in layer.values())
-
-
-def test_dropout_acts_in_training_and_batch_statistics_are_refused():
-    def dropping(outputs):
-        return linear(outputs)._replace(
-            train=lambda w, x, key: x * jax.random.bernoulli(key, 0.5, x.shape) @ w
-        )
-
-    plain, dropped = (go(["sgd"], network=network).runs[0] for network in (linear, dropping))
-    assert dropped.status == "finished" and dropped.loss != plain.loss
-    with pytest.raises(ValueError, match="batch_stats"):
-        go(["sgd"], network=lambda outputs: nn.BatchNorm(use_running_average=True))
-
-
 def test_four_devices_share_the_runs_and_give_the_result_of_one(tmp_path):
     script = f"""
 import threading, jax
 jax.config.update("jax_num_cpu_devices", 4)
 from natgrad.continual import Settings, run, sequence
 used, finish, barrier = set(), sequence.Member.finish_task, threading.Barrier(4, timeout=300)
-def watched(member, lesson):
+def watched(member, loss):
     barrier.wait()
-    finish(member, lesson)
+    finish(member, loss)
     used.update(*(leaf.devices() for leaf in jax.tree.leaves(member.state)))
 sequence.Member.finish_task = watched
 run(Settings(hidden=(), steps=6, tasks=2), ["sgd+l2"], seeds=4, out={str(tmp_path)!r})
@@ -332,3 +285,152 @@ def test_a_partial_function_is_known_by_its_source_and_arguments(tmp_path):
     assert go([first], out=tmp_path).runs == go([second], out=tmp_path).runs  # times too, so it ran once
     with pytest.raises(FileExistsError, match="optimizer was"):
         go([method(0.9)], out=tmp_path)
+
+
+def test_a_function_is_told_from_another_by_all_that_it_holds():
+    class Scaled:
+        def __init__(self, factors):
+            self.factors = factors
+
+        def __call__(self, rate):
+            return optax.sgd(rate * self.factors[0])
+
+    def scaled(rate, factors):
+        return optax.sgd(rate * factors[0])
+
+    def typed(text):
+        return eval(f"lambda rate: {text}")  # as at a prompt, where Python keeps no source
+
+    large = np.ones(5000)
+    other = np.where(np.arange(5000) == 2500, 2.0, large)  # its repr is the same
+    makers = [
+        Scaled,
+        lambda x: Scaled(x).__call__,
+        lambda x: functools.partial(scaled, factors=jnp.asarray(x)),
+        lambda x: functools.partial(scaled, factors=types.SimpleNamespace(x=x)),
+        lambda x: typed(x.sum()),
+    ]
+    for make in makers:
+        assert identify(make(large)) == identify(make(large.copy())) != identify(make(other))
+
+
+def test_an_object_that_changes_as_it_runs_and_an_optimizer_with_a_key_both_resume(tmp_path):
+    class Noisy:
+        calls = 0
+
+        def __call__(self, rate):
+            self.calls += 1
+            return optax.noisy_sgd(rate, key=jax.random.key(0))
+
+    expected = go([Method(Noisy(), rate=0.1)])
+    with pytest.raises(KeyboardInterrupt):
+        go([Method(Noisy(), rate=0.1)], out=tmp_path, callback=interrupt_in(1))
+    assert numbers(go([Method(Noisy(), rate=0.1)], out=tmp_path)) == numbers(expected)
+
+
+def test_an_optimizer_that_applies_the_penalty_gets_it_and_the_batch_and_no_gradient_of_it():
+    def proximal(rate):
+        return optax.chain(optax.sgd(rate), natgrad.proximal(rate))
+
+    def natural(rate, model, batch):
+        return natgrad.scale_by_fisher(model, batch, structure="dense")
+
+    _, found = models([Method(proximal, "l2", rate=0.5, strength=100, steps=1), Method(natural, steps=1)])
+    before, after, _ = (np.asarray(model.params) for model in found["proximal+l2"])
+    x, y = training_rows()[1]
+    gradient = x.T @ (special.softmax(x @ before, axis=1) - np.eye(3)[y]) / 16
+    np.testing.assert_allclose(after, before - 0.5 * gradient / (1 + 0.5 * 100), atol=1e-4)
+    assert np.any(found["natural"][0].params)
+
+
+@pytest.mark.parametrize("finite_calls", [0, 1])
+def test_a_penalty_that_is_not_finite_ends_its_run_alone(finite_calls):
+    values = iter([1.0] * finite_calls + [np.inf])
+
+    def overflowing(model, params, batches):
+        return Diagonal.of(jnp.full_like(params, next(values)))
+
+    assert [each.status for each in go([Method("sgd", overflowing), "sgd"]).runs] == ["finished", "diverged"]
+
+
+def test_skipped_steps_are_reported_and_too_many_are_a_divergence():
+    class Spoilt(Strategy):
+        hyperparameters: ClassVar = {"bad": 1}
+
+        def update(self, state, grads, batch, step):
+            return super().update(
+                state, jnp.where(step.number < step.values["bad"], jnp.nan, grads), batch, step
+            )
+
+    def guarded(rate):
+        return optax.apply_if_finite(optax.sgd(rate), 100)
+
+    few = Method(guarded, strategy=Spoilt, name="few")
+    most = Method(
+        "ng",
+        strategy=Spoilt,
+        name="most",
+        steps=6,
+        hyperparameters={"bad": 5},
+        options={"structure": "dense"},
+    )
+    with pytest.warns(UserWarning, match="steps were skipped"):
+        record = go([few, most])
+    assert [(each.status, each.skipped) for each in record.runs] == [("finished", 3), ("diverged", 5)]
+
+
+def test_no_run_joins_those_of_a_method_that_has_changed(tmp_path, monkeypatch):
+    first = go(["sgd"], out=tmp_path)
+    monkeypatch.setitem(catalogue.REVISIONS, "sgd", 2)
+    assert go(["sgd"], out=tmp_path).runs == first.runs
+    with pytest.raises(FileExistsError, match="'sgd' has changed since another version"):
+        go(["sgd"], seeds=2, out=tmp_path)
+    assert go(["sgd"], out=tmp_path, overwrite=True).revisions == {"sgd": 2}
+    record = read_record(tmp_path)
+    record.runs[0].environment["natgrad"] = "99.0"
+    write_record(record, tmp_path / "record.json")
+    with pytest.raises(FileExistsError, match=r"from natgrad version 99\.0"):
+        go(["sgd"], seeds=2, out=tmp_path)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_gives_a_warning_and_runs(tmp_path, monkeypatch, number):
+    def refusing(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refusing)
+    with pytest.warns(UserWarning, match="has no locks"):
+        assert go(["sgd"], out=tmp_path).runs[0].status == "finished"
+
+
+def test_metrics_transfer_and_a_callback_follow_their_definitions(tmp_path):
+    def margin(outputs, targets):
+        return outputs[np.arange(len(targets)), targets].mean()
+
+    events, tasks = (
+        [],
+        [
+            Task(task.train, tuple(part[:n] for part in task.test))
+            for task, n in zip(TASKS, (20, 50, 100), strict=True)
+        ],
+    )
+    record = go(["sgd"], tasks=tasks, metrics={"margin": margin}, callback=events.append, out=tmp_path)
+    (result,), (row,) = record.runs, summarize(record)
+    weights = [np.zeros((4, 3)), *(event.model.params for event in events[1::2])]
+    right = [[(x @ w).argmax(1) == y for x, y in (task.test for task in tasks)] for w in weights]
+    a = np.array([[hits.mean() for hits in after] for after in right])
+    assert row["forward transfer"] == pytest.approx((a[1, 1] - a[0, 1] + a[2, 2] - a[0, 2]) / 2)
+    assert row["average incremental"] == pytest.approx(np.mean([a[i, :i].mean() for i in (1, 2, 3)]))
+    assert row["pooled incremental"] == pytest.approx(
+        np.mean([np.hstack(right[i][:i]).mean() for i in (1, 2, 3)])
+    )
+    assert row["margin"] == pytest.approx(
+        np.mean([margin(t.test[0] @ weights[3], t.test[1]) for t in tasks]), 1e-3
+    )
+    assert [(event.task, event.step) for event in events] == [(n // 2, 3 * n + 3) for n in range(6)]
+    assert [event.scalars["accuracy/2"] for event in events] == [point[1] for point in result.curve]
+    assert [event.scalars["loss"] for event in events] == pytest.approx(result.loss, rel=1e-4)
+    with pytest.raises(FileExistsError, match="metrics was"):
+        go(["sgd"], tasks=tasks, out=tmp_path)
+    with pytest.raises(ValueError, match="no column"):
+        go(["sgd"], metrics={"seconds": margin})

@@ -1,5 +1,6 @@
 """The runner's networks, and what it asks of a user's."""
 
-from natgrad.continual.networks.network import Network, make_network, select_head
+from natgrad.continual.networks.assembly import make_network
+from natgrad.continual.networks.network import Network, StatefulNetwork
 
-__all__ = ["Network", "make_network", "select_head"]
+__all__ = ["Network", "StatefulNetwork", "make_network"]

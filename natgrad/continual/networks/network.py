@@ -1,16 +1,23 @@
-"""The runner's networks, and what it asks of a user's."""
+"""What the runner asks of a network."""
 
-import functools
-import math
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
-import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
-from natgrad.continual.settings import Settings
+from natgrad.checks import PyTree
+
+# The usual names of a module's switch, each with its value in training.
+_SWITCHES = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+    "inference": False,
+}
 
 
 class Network(NamedTuple):
@@ -24,66 +31,51 @@ class Network(NamedTuple):
     train: Callable[..., Any] | None = None
 
 
-class _Classifier(nn.Module):
-    channels: tuple[int, ...]
-    widths: tuple[int, ...]
+class StatefulNetwork(NamedTuple):
+    """A model that keeps a state beside its parameters, such as running statistics.
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for channels in self.channels:
-            x = x.reshape(*x.shape[:3], -1)
-            x = nn.relu(nn.Conv(channels, (3, 3), strides=2)(x))
-        x = x.reshape(len(x), -1)
-        for width in self.widths[:-1]:
-            x = nn.relu(nn.Dense(width)(x))
-        return nn.Dense(self.widths[-1])(x)
+    Attributes:
+        init: `init(key, inputs) -> (params, state)`.
+        apply: `apply(params, state, inputs, key) -> (outputs, state)`. Outside training `key` is None.
+        features: `features(params, state, inputs) -> [B, d]`, for the exact heads. Default: the inputs of
+            the last dense layer.
+    """
 
-
-def _uniform_init(module: _Classifier, key: jax.Array, x: jax.Array) -> Any:
-    """Weights and biases uniform in ±1/√fan_in, as in PyTorch, on which the published results rest."""
-    shapes = jax.eval_shape(module.init, key, x)["params"]
-    flat, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, shapes))
-    layers = unravel(jax.random.uniform(key, flat.shape, flat.dtype, -1, 1))  # one draw compiles much sooner
-    for layer in layers.values():
-        bound = math.prod(layer["kernel"].shape[:-1]) ** -0.5
-        layer.update(kernel=bound * layer["kernel"], bias=bound * layer["bias"])
-    return {"params": layers}
+    init: Callable[..., Any]
+    apply: Callable[..., Any]
+    features: Callable[..., Any] | None = None
 
 
-def make_network(settings: Settings, outputs: int, own: Callable[[int], Any] | None) -> Network:
-    """`own(outputs)`, which is a `Network` or a linen module, or else the network that `settings` names."""
-    if own is None:
-        module = _Classifier((16, 32) if settings.network == "cnn" else (), (*settings.hidden, outputs))
-        return Network(functools.partial(_uniform_init, module), module.apply)
-    made = own(outputs)
-    if isinstance(made, Network):
-        return made
+class Adapter(NamedTuple):
+    """The one form that networks of every library take: a `StatefulNetwork` whose `init` needs only a key.
 
-    def init(key: jax.Array, x: jax.Array) -> Any:
-        variables = made.init(key, x)
-        if others := sorted(set(variables) - {"params"}):
-            raise ValueError(
-                f"The runner keeps parameters only, but the network also has {others}. "
-                "Use LayerNorm or GroupNorm in the place of BatchNorm."
-            )
-        return variables
+    `weights` is a digest of the weights if they came with the network, and so are the same for every seed.
+    """
 
-    return Network(init, made.apply)
+    init: Callable[[jax.Array], tuple[PyTree, PyTree]]
+    apply: Callable[..., Any]
+    features: Callable[..., Any] | None = None
+    weights: str = ""
 
 
-def select_head(network: Network, heads: int, width: int) -> Callable[..., jax.Array]:
-    """`apply(params, inputs, (task, key))` -> the logits [B, width] of the task's head, among all heads'."""
+def switches(function: Callable[..., Any], training: bool) -> dict[str, Any]:
+    """The keywords that put a call of `function` into training, or out of it."""
+    names = inspect.signature(function).parameters
+    return {name: value == training for name, value in _SWITCHES.items() if name in names}
 
-    def apply(params: Any, x: jax.Array, context: tuple[jax.Array, jax.Array | None]) -> jax.Array:
-        task, key = context
-        logits = (
-            network.train(params, x, key) if network.train and key is not None else network.apply(params, x)
-        )
-        if logits.shape != (len(x), heads * width):
-            raise ValueError(f"The network gave logits {logits.shape}, not {(len(x), heads * width)}.")
-        if heads == 1:
-            return logits
-        chosen = jax.nn.one_hot(task, heads, dtype=bool)[..., None]
-        return jnp.where(chosen, logits.reshape(len(x), heads, width), 0).sum(1)
 
-    return apply
+def paths_of(params: PyTree) -> list[str]:
+    """The path of each leaf as users write it, such as "Block_1/Dense_0/kernel"."""
+    paths = (
+        jax.tree_util.keystr(p, simple=True, separator="/") for p, _ in jax.tree.leaves_with_path(params)
+    )
+    return [re.sub(r"^(params/)+|/value$", "", path) for path in paths]
+
+
+def longest_prefixes(params: PyTree, prefixes: Any, owner: str) -> list[str | None]:
+    """For each leaf, the longest of `prefixes` that leads to it. Each of them must lead to some leaf."""
+    paths = paths_of(params)
+    above = [[prefix for prefix in prefixes if f"{path}/".startswith(f"{prefix}/")] for path in paths]
+    if unknown := sorted(set(prefixes).difference(*above)):
+        raise ValueError(f"{owner} names {unknown}, but the paths are {', '.join(paths):.500}.")
+    return [max(found, key=len, default=None) for found in above]

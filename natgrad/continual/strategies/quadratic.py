@@ -1,0 +1,76 @@
+"""Penalties λ/2 · (θ − θ*)ᵀF(θ − θ*), which differ only in their F."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from natgrad.checks import NotFiniteError, PyTree
+from natgrad.continual.networks.network import longest_prefixes
+from natgrad.continual.strategies.base import CurrentTask, RunState, Strategy
+from natgrad.ewc import EWC, Penalty
+from natgrad.operators import Operator
+
+if TYPE_CHECKING:
+    from natgrad.continual.methods import Method
+
+
+class Quadratic(Strategy):
+    """A penalty whose F, for each task, a subclass gives as `importance`.
+
+    The memory's "penalty" is one `natgrad.EWC` if the method is online, and else one for each earlier task.
+    """
+
+    strength = 10.0
+
+    def importance(self, state: RunState, task: CurrentTask, limit: int | None) -> Operator:
+        """The F that protects `task`, from at most `limit` of its examples."""
+        raise NotImplementedError
+
+    def start(self, state: RunState, task: CurrentTask) -> RunState:
+        state = super().start(state, task)
+        if task.last:
+            return state.remember(penalty=())
+        # A real estimate, so that compiling is over before any is timed.
+        term = self._term(state, task, limit=1)
+        term = term.consolidate(term.fisher, state.params) if self.method.online else term
+        zero = dataclasses.replace(term, fisher=jax.device_put(jax.tree.map(np.zeros_like, term.fisher)))
+        return state.remember(penalty=(zero,) * (1 if self.method.online else len(task.rows) - 1))
+
+    def penalty(self, state: RunState) -> Penalty | None:
+        terms = state.memory["penalty"]
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def end_task(self, state: RunState, task: CurrentTask) -> RunState:
+        state = super().end_task(state, task)
+        if task.last:
+            return state
+        term, terms = (
+            self._term(state, task, self.learner.settings.fisher_rows),
+            list(state.memory["penalty"]),
+        )
+        if self.method.online:
+            terms[0] = terms[0].consolidate(term.fisher, state.params)
+        else:
+            terms[task.number] = term
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(term.fisher)):
+            raise NotFiniteError(f"The penalty of {self.method.name!r} is not finite.")
+        return state.remember(penalty=tuple(terms))
+
+    def _term(self, state: RunState, task: CurrentTask, limit: int | None) -> EWC:
+        fisher = self.importance(state, task, limit)
+        if self.method.unit_trace:
+            trace = fisher.trace()
+            fisher *= 1 / jnp.where(trace > 0, trace, 1)
+        if self.method.emphasis:
+            fisher = fisher.weighted(layer_weights(self.method, state.params))
+        return EWC(fisher, anchor=state.params, strength=task.values["strength"])
+
+
+def layer_weights(method: "Method", params: PyTree) -> Any:
+    """For each leaf, the emphasis of the longest path that leads to it, or else 1."""
+    paths = longest_prefixes(params, method.emphasis, f"The emphasis of {method.name!r}")
+    weights = [1.0 if path is None else method.emphasis[path] for path in paths]
+    return jax.tree.unflatten(jax.tree.structure(params), weights)

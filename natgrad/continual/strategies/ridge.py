@@ -1,0 +1,56 @@
+"""The ridge head. On random ReLU features it is RanPAC's (McDonnell et al., 2023)."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+import scipy.linalg
+
+from natgrad.continual.learner import EXCLUDED
+from natgrad.continual.strategies.base import CurrentTask
+from natgrad.continual.strategies.head import ExactHead, empty_triangles, merged, packed, unpacked
+
+
+class RidgeHead(ExactHead):
+    """argmin Σ ‖Wᵀx + b − y‖² + λ‖W‖² over every example so far, with λ = shrinkage · mean ‖x − μ‖².
+
+    So W = (Sₓₓ + λI)⁻¹·Sₓᵧ, for the scatters S about the means. In the task scenario each head has its own.
+    """
+
+    hyperparameters: ClassVar = {"shrinkage": 1.0}
+
+    def empty(self, width: int) -> dict[str, np.ndarray]:
+        heads, outputs = self.learner.heads, self.learner.width
+        shapes = {"count": (), "x": (width,), "y": (outputs,), "xy": (width, outputs)}
+        shapes |= {"weights": (heads, width, outputs), "biases": (heads, outputs)}
+        zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        return zeros | {"xx": empty_triangles(1, width)[0]}
+
+    def added(
+        self, statistics: Any, blocks: Iterator[tuple[np.ndarray, np.ndarray]], task: CurrentTask
+    ) -> Any:
+        head, weights, biases = task.number % self.learner.heads, statistics["weights"], statistics["biases"]
+        if head:
+            statistics = {name: np.zeros_like(value) for name, value in statistics.items()}
+        count, mean_x, mean_y, xy = (statistics[name] for name in ("count", "x", "y", "xy"))
+        xx = unpacked(statistics["xx"], len(mean_x))
+        for x, y in blocks:
+            (mean_x, dx), (mean_y, dy) = merged(count, mean_x, x), merged(count, mean_y, y)
+            xx += dx.T @ dx
+            xy += dx.T @ dy
+            count += len(x)
+        sums = {"count": count, "x": mean_x, "y": mean_y, "xx": packed(xx), "xy": xy}
+
+        xx[np.diag_indices_from(xx)] += task.values["shrinkage"] * (np.trace(xx) / count or 1)
+        weights[head] = scipy.linalg.cho_solve(scipy.linalg.cho_factor(xx.T, overwrite_a=True), xy)
+        biases[head] = mean_y - mean_x @ weights[head]
+        if not self.learner.settings.regression:
+            biases[head, mean_y == 0] = EXCLUDED
+        return sums | {"weights": weights, "biases": biases}
+
+    def fitted(self, statistics: Any) -> dict[str, np.ndarray]:
+        return {name: statistics[name] for name in ("weights", "biases")}
+
+    def scores(self, fitted: Any, features: np.ndarray, task: int) -> np.ndarray:
+        head = task % self.learner.heads
+        return features @ fitted["weights"][head] + fitted["biases"][head]

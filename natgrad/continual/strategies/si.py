@@ -1,0 +1,45 @@
+"""Synaptic intelligence (Zenke, Poole and Ganguli, 2017)."""
+
+from typing import ClassVar
+
+import jax
+import numpy as np
+
+from natgrad.checks import PyTree
+from natgrad.continual.strategies.base import CurrentTask, RunState, Step
+from natgrad.continual.strategies.quadratic import Quadratic
+from natgrad.model import Batch
+from natgrad.operators import Diagonal, Operator
+
+
+class SynapticIntelligence(Quadratic):
+    """F = max(ω, 0) / (Δ² + ξ) for each weight.
+
+    ω = −Σ g·δ, over the task's steps δ and the loss's gradients g, is the weight's share in the fall of the
+    loss, and Δ is how far it moved in the task.
+    """
+
+    hyperparameters: ClassVar = {"xi": 0.1}
+    strength = 1.0
+
+    def start(self, state: RunState, task: CurrentTask) -> RunState:
+        return super().start(state.remember(omega=jax.tree.map(np.zeros_like, state.params)), task)
+
+    def update(self, state: RunState, grads: PyTree, batch: Batch, step: Step) -> RunState:
+        new = super().update(state, grads, batch, step)
+        parts = state.memory["omega"], grads, new.params, state.params
+        return new.remember(
+            omega=jax.tree.map(lambda omega, g, after, before: omega - g * (after - before), *parts)
+        )
+
+    def importance(self, state: RunState, task: CurrentTask, limit: int | None) -> Operator:
+        def ratio(omega: np.ndarray, end: np.ndarray, start: np.ndarray) -> np.ndarray:
+            return np.maximum(omega, 0) / ((end - start) ** 2 + task.values["xi"])
+
+        origin = state.memory["penalty"][0].anchor if "penalty" in state.memory else state.params
+        return Diagonal.of(
+            jax.tree.map(ratio, *jax.device_get((state.memory["omega"], state.params, origin)))
+        )
+
+    def end_task(self, state: RunState, task: CurrentTask) -> RunState:
+        return super().end_task(state, task).remember(omega=jax.tree.map(np.zeros_like, state.params))

@@ -1,0 +1,55 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from natgrad.continual import Method, Settings, load_model, run
+
+pytestmark = pytest.mark.float32
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+def test_a_saved_model_takes_raw_rows_and_gives_the_users_labels_and_units_without_the_data(tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 2)) * [100, 0.01] + [5000, 1]
+    price, kinds = 3 * x[:, 0] + 1e4 * x[:, 1], np.where(x[:, 0] > 5000, "cat", "dog")
+    method = Method("sgd", head="ridge", frozen=True, hyperparameters={"shrinkage": 1e-4})
+    for name, y in (("price", price), ("kind", kinds)):
+        np.savez(tmp_path / "rows.npz", x=x, y=y)
+        settings = Settings(
+            data=tmp_path / "rows.npz", hidden=(), stream="split", tasks=1, regression=y is price
+        )
+        run(settings, [method], out=tmp_path / name, progress=False)
+    (tmp_path / "rows.npz").unlink()
+    np.testing.assert_allclose(load_model(tmp_path / "price").predict(x), price, rtol=1e-4)
+    model = load_model(tmp_path / "kind")
+    assert np.mean(model.predict(x) == kinds) > 0.9
+    for inputs, task, message in (
+        (x[0], None, "shape"),
+        (x, 1, "task= takes 0 to 0"),
+        (x * np.nan, None, "NaN"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            model.predict(inputs, task)
+    with pytest.raises(FileNotFoundError, match="for seed 1"):
+        load_model(tmp_path / "kind", seed=1)
+
+    run(
+        Settings(hidden=(), tasks=1),
+        [method],
+        out=tmp_path / "kind",
+        overwrite=True,
+        keep_weights=False,
+        progress=False,
+    )
+    assert not list(tmp_path.glob("kind/weights/*"))
+
+
+def test_version_1_of_the_weights_still_loads_and_a_damaged_file_is_refused(tmp_path):
+    model = load_model(FORMATS / "weights-1.safetensors")
+    assert model.predict([[-3.0], [3.0]]).tolist() == [0, 1]
+    data = (FORMATS / "weights-1.safetensors").read_bytes()
+    for damaged in (b"", data[:-1], data[:-1] + b"x", data.replace(b'"version":"1"', b'"version":"9"')):
+        (tmp_path / "w").write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            load_model(tmp_path / "w")
