@@ -8,13 +8,15 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from scipy.special import expit, softmax
 
-from natgrad import likelihoods
+from natgrad import Composite, Model, likelihoods
 
 
 def output_fisher(likelihood, outputs):
     """H for every term, shaped [*terms, k, k]; k is 1 where a term has one output."""
     match likelihood:
-        case likelihoods.Categorical():
+        case likelihoods.Weighted():
+            return likelihood.weight * output_fisher(likelihood.likelihood, outputs)
+        case likelihoods.Categorical() | likelihoods.SoftCategorical():
             p = softmax(outputs, axis=-1)
             return p[..., None] * (np.eye(p.shape[-1]) - p[..., None, :])
         case likelihoods.HeteroscedasticGaussian():
@@ -54,7 +56,20 @@ def fisher_by_example(model, params, batch):
 
 
 def fisher(model, params, batch):
-    """The dense Fisher, [P, P] in `ravel_pytree` order."""
+    """The dense Fisher, [P, P] in `ravel_pytree` order. Several likelihoods must come in a dict."""
+    if isinstance(model, Composite):
+        return sum(fisher(term, params, batch[name]) for name, term in model.terms.items())
+    if model.has_aux:
+        return fisher(Model(lambda *args: model.apply(*args)[0], model.likelihood), params, batch)
+    if isinstance(model.likelihood, dict):
+        return sum(
+            fisher(
+                Model(lambda *args, name=name: model.apply(*args)[name], likelihood),
+                params,
+                batch._replace(weights=batch.weights[name]) if isinstance(batch.weights, dict) else batch,
+            )
+            for name, likelihood in model.likelihood.items()
+        )
     sums, counts = fisher_by_example(model, params, batch)
     return sums.sum(0) / counts.sum()
 

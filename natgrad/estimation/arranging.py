@@ -34,12 +34,12 @@ def arrange(
     if not any(swaps.values()) and _has_own_bias(traces, list(uses.values()), block, shapes):
         block = block._replace(bias=everywhere[0].bias, bias_shape=shapes[everywhere[0].bias])  # type: ignore[index]
     groups, rows, cols = block.sizes
-    if masked and groups * cols * rows**2 > limit**2:
+    full = (everywhere[0].kind != "lookup" and (rows <= limit or masked), cols <= limit and not masked)
+    if masked and full[0] and groups * cols * rows**2 > limit**2:
         needed = math.ceil(rows * math.sqrt(groups * cols))
         return (
             f"masked, so each output needs an input factor of its own; max_factor_size={needed} allows that"
         )
-    full = (everywhere[0].kind != "lookup" and rows <= limit, cols <= limit and not masked)
     return [Layer(block, own, full, masked) for own in terms]
 
 

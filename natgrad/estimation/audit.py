@@ -106,7 +106,12 @@ class Audit:
 
     def _compare(self, batch: Batch, *, proven: bool, gradients: bool) -> _Finding:
         batch = batch._replace(targets=None)
-        return _compare(self.model, self.params, batch, self._limit, proven, gradients)
+        try:
+            return _compare(self.model, self.params, batch, self._limit, proven, gradients)
+        except NotImplementedError as error:
+            raise ValueError(
+                f"JAX cannot take the gradient of `apply`, so it has no Fisher: {error}"
+            ) from error
 
     def _worded(self, finding: _Finding) -> dict[str, Any]:
         if known(finding.outputs) is None:

@@ -84,19 +84,17 @@ class Layer(NamedTuple):
 
 
 def masks_of(site: Site) -> list[Scale]:
-    """The site's scales that change along both its inputs and its outputs, and so join neither."""
-    scales = [] if site.kind == "lookup" else site.view.scales
-    return [s for s in scales if s.changes_along(site.roles[1]) and s.changes_along(site.roles[2])]
+    """The site's scales that neither its inputs nor its cotangents can take. A lookup's inputs take none."""
+    _, inputs, outputs = site.roles
+    changing = [scale for scale in site.view.scales if scale.changes_along(inputs)]
+    return [scale for scale in changing if site.kind == "lookup" or scale.changes_along(outputs)]
 
 
 def output_scales_of(site: Site) -> list[Scale]:
     """The site's scales that multiply its cotangents. The others, unless they are masks, take its inputs."""
-    masks = masks_of(site)
-    return [
-        s
-        for s in site.view.scales
-        if s not in masks and (site.kind == "lookup" or s.changes_along(site.roles[2]))
-    ]
+    _, inputs, outputs = site.roles
+    steady = [scale for scale in site.view.scales if not scale.changes_along(inputs)]
+    return [scale for scale in steady if site.kind == "lookup" or scale.changes_along(outputs)]
 
 
 class LayerView:
@@ -166,14 +164,12 @@ class LayerView:
             jnp.add, total or [jnp.zeros((self.size, *self.layer.matrix.sizes), self.dtype)]
         )
 
-    def _site_inputs(self, site: Site) -> Array:
-        return jax.vmap(site.inputs, axis_size=self.size)(*self.seen[site.path])
-
     def _scale(self, scale: Scale, axes: Sequence[Any], start: Sequence[int]) -> Array:
         return scale.at(self.seen[scale.path][0][0], axes, start, self.layer.matrix.shape).astype(self.dtype)
 
     def _inputs(self, use: Use, swapped: bool) -> Array:
-        site, a, size = use.site, self._site_inputs(use.site), self._sides[swapped]
+        site, size = use.site, self._sides[swapped]
+        a = jax.vmap(site.inputs, axis_size=self.size)(*self.seen[site.path])
         if site.kind == "lookup":
             if not np.array_equal(use.inputs, np.arange(size)):
                 a = jnp.asarray(np.append(use.inputs, size), a.dtype)[
@@ -189,10 +185,7 @@ class LayerView:
         site = use.site
         g = jax.vmap(site.cotangents)(at_sites[site.path]).astype(self.dtype)
         for scale in output_scales_of(site):
-            factor = self._scale(scale, site.roles, site.view.start)[None]
-            if factor.shape[2] > 1:  # a lookup's, which differs from row to row
-                factor = jnp.take_along_axis(factor, self._site_inputs(site)[..., None], 2, mode="clip")
-            g *= factor
+            g *= self._scale(scale, site.roles, site.view.start)[None]
         return _spread(_spread(g, use.outputs, self._sides[not swapped], 3), use.groups, self._groups, 1)
 
 

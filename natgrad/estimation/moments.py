@@ -65,7 +65,8 @@ def factor_sums(view: LayerView, weights: Array) -> Statistic:
 def _by_column(sums: FactorSums, mask: Array) -> FactorSums:
     """The column with mask m has the inputs m ∘ a, and one entry of g."""
     cols = sums.cotangents.shape[1]
-    inputs = sums.inputs.repeat(cols, 0) * mask[:, :, None] * mask[:, None]
+    inputs = sums.inputs.repeat(cols, 0)
+    inputs *= mask**2 if inputs.ndim == 2 else mask[:, :, None] * mask[:, None]
     return FactorSums(inputs, sums.positions.repeat(cols), sums.cotangents.reshape(-1, 1))
 
 

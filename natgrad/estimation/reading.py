@@ -107,6 +107,8 @@ def batches(model: Objective, data: Any) -> Iterator[Any]:
 def _faults(request: Request, name: str, model: Model, params: PyTree, batch: Batch) -> dict[str, Array]:
     def check(params: PyTree, batch: Batch) -> dict[str, Array]:
         outputs = model.outputs(params, batch)  # for its shape, so the compiler drops the work
+        if request.estimator == "exact":
+            model.likelihood.root(outputs, outputs)  # which says what to pass, if there is none
         if request.estimator == "exact" and request.structure != "implicit":
             require_few_outputs(outputs.shape[1:])
         return data_faults(model.likelihood, outputs, batch, name)

@@ -8,16 +8,16 @@ fails for some functions whose rows are separate, but holds for none whose rows 
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from natgrad.checks import PyTree
-from natgrad.tracing.interpreter import equations, live, opened, scan_split, shape_of
+from natgrad.tracing.interpreter import live, opened, scan_split, shape_of
 
 # A value's state. A positive one is a stride: entry i of its axis of rows belongs to row i // stride % prime.
 _ANY, _MIXED = 0, -1  # it is the same for every row, or independent noise; it may depend on several rows
@@ -53,9 +53,20 @@ def _traced(function: Callable[[PyTree, PyTree], Any], shared: PyTree, rows: PyT
 
 
 def draws_for_each_row(jaxpr: Any, prime: int) -> bool:
-    """Whether a jaxpr from `on_prime_rows` draws random numbers for each row, as dropout does."""
-    draws = (eqn.outvars[0] for eqn in equations(jaxpr) if eqn.primitive.name == "random_bits")
-    return any(_row_axes(v, prime) for v in draws)
+    """Whether a jaxpr from `on_prime_rows` draws for each row, and always from keys that it is given."""
+
+    def draws(jaxpr: Any, given: Sequence[bool]) -> Iterator[bool]:
+        passed = {v for v, flag in zip(opened(jaxpr).invars, given, strict=True) if flag}
+        for eqn in opened(jaxpr).eqns:
+            flags = [not isinstance(v, Literal) and v in passed for v in eqn.invars]
+            passed.update(eqn.outvars if any(flags) else ())
+            if eqn.primitive.name == "random_bits" and _row_axes(eqn.outvars[0], prime):
+                yield flags[0]
+            for inner in jaxprs_in_params(eqn.params):
+                count = len(opened(inner).invars)
+                yield from draws(inner, flags if count == len(flags) else [any(flags)] * count)
+
+    return set(draws(jaxpr, [True] * len(opened(jaxpr).invars))) == {True}
 
 
 def rows_are_separate(function: Callable[[PyTree, PyTree], Any], shared: PyTree, rows: PyTree) -> bool:

@@ -74,6 +74,27 @@ def gain(rng):
     return (lambda p, x: x * p["gain"]), {"gain": (WIDTH,)}
 
 
+def cut(rng):
+    """A weight that is a random slice of one of two, or of their stack."""
+    rows, cols = (slice(*((0, WIDTH), (2, 6), (6, None, -2))[i]) for i in rng.integers(3, size=2))
+    index, scale, stack = int(rng.integers(2)), rng.uniform(0.5, 2, WIDTH), rng.integers(2)
+
+    def apply(p, x):
+        w = jnp.stack(jnp.split(p["w"], 2))[index] if stack else p["w"][7 * index :]
+        return x @ (w[:7][rows, cols] * scale) + p["table"][1 : STEPS + 1]
+
+    return apply, {"w": (14, 7), "table": (STEPS + 2, WIDTH)}
+
+
+def reference(rng):
+    def apply(p, x):
+        total = jax.new_ref(x)
+        total[...] += x @ p["w"]
+        return total[...]
+
+    return apply, {"w": (WIDTH, WIDTH)}
+
+
 def stacked(apply, shapes):
     def scan(p, x):
         return jax.lax.scan(lambda h, one: (jnp.tanh(apply(one, h)), None), x, p)[0]
@@ -81,7 +102,7 @@ def stacked(apply, shapes):
     return scan, jax.tree.map(lambda s: (2, *s), shapes, is_leaf=lambda s: isinstance(s, tuple))
 
 
-PIECES = [projection, convolution, recurrence, attention, adapter, gain]
+PIECES = [projection, convolution, recurrence, attention, adapter, gain, cut]
 WRAPPERS = [
     lambda apply, shapes: (jax.jit(apply), shapes),
     lambda apply, shapes: (jax.checkpoint(apply), shapes),
@@ -98,7 +119,17 @@ LIKELIHOODS = [
 ]
 
 
-def random_case(seed):
+# Each moves rows about. The first three mix them, and the others put each row back.
+MOVES = [
+    lambda x: x - x.mean(0),
+    lambda x: x + jnp.roll(x, 1, 0),
+    lambda x: x.cumsum(0),
+    lambda x: jnp.sin(x[::-1])[::-1],
+    lambda x: jnp.sin(x[(order := x[:, 0, 0].argsort())])[order.argsort()],
+]
+
+
+def random_case(seed, extra=None):
     rng = np.random.default_rng(seed)
     pieces = []
     for index in (seed % len(PIECES), rng.integers(len(PIECES))):
@@ -106,6 +137,8 @@ def random_case(seed):
         for wrapper in rng.choice(len(WRAPPERS), rng.integers(3), replace=False):
             piece = WRAPPERS[wrapper](*piece)
         pieces.append(piece)
+    if extra:
+        pieces.insert(rng.integers(3), extra)
     tied = rng.integers(2)
 
     def apply(p, ids):
@@ -144,3 +177,18 @@ def test_the_exact_structures_of_a_random_model_are_its_fisher(seed):
     oracle.assert_close(oracle.flatten(product), exact @ oracle.flatten(case.params))
     # EKFAC is the Fisher's diagonal in an orthonormal basis, so it keeps the trace.
     oracle.assert_close(natgrad.fisher(*arguments, structure="ekfac").trace(), np.trace(exact))
+
+
+@pytest.mark.parametrize("seed", range(len(MOVES)))
+def test_a_random_model_is_refused_just_if_it_mixes_rows(seed):
+    piece, shapes = (reference if seed % 2 else cut)(np.random.default_rng(seed))
+    case = random_case(20 + seed, (lambda p, x: MOVES[seed](piece(p, x)), shapes))
+    arguments = (case.model, case.params, case.batch)
+    exact = oracle.fisher(*arguments)
+    if seed >= 3:
+        oracle.assert_close(oracle.flatten(natgrad.fisher(*arguments).diagonal()), np.diag(exact))
+        return
+    with pytest.raises(ValueError, match="coupled"):
+        natgrad.fisher(*arguments)
+    product = natgrad.fisher(*arguments, structure="implicit").matvec(case.params)
+    oracle.assert_close(oracle.flatten(product), exact @ oracle.flatten(case.params))
