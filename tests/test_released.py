@@ -11,6 +11,7 @@ from flax import serialization
 
 import natgrad
 from natgrad import continual
+from natgrad.ewc import zero_of_version_1
 from tests.released import problem, signatures
 
 FOLDER = Path(__file__).parent / "released" / "fd3a575"
@@ -37,6 +38,9 @@ def test_a_penalty_opens_and_takes_another_task(structure):
     penalty = natgrad.load(FOLDER / f"penalty-{structure}.safetensors", like=params)
     moved = jax.tree.map(lambda x: x + 0.1 * x**2, params)
     assert penalty(moved) == pytest.approx(EXPECTED[f"penalty-{structure}"])
+    if "kfac" in structure:
+        zero = zero_of_version_1(problem.MODEL, params, batch, structure)
+        assert jax.tree.structure(zero) == jax.tree.structure(penalty)
     fisher = natgrad.fisher(problem.MODEL, moved, batch, structure=structure)
     both = penalty.consolidate(fisher, moved).fisher
     assert both.trace() == pytest.approx(penalty.fisher.trace() + fisher.trace())

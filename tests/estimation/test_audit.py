@@ -41,10 +41,10 @@ def assert_refused(apply, params, data, message="coupled", **options):
         natgrad.fisher(Model(apply, Gaussian()), params, data, **options)
 
 
-def assert_exact(apply, params, batch, structure):
+def assert_exact(apply, params, batch, structure, twin=None):
     model, kept = Model(apply, Gaussian()), np.diag if structure == "diagonal" else np.asarray
     actual = natgrad.fisher(model, params, batch, structure=structure).to_dense()
-    oracle.assert_close(kept(actual), kept(oracle.fisher(model, params, batch)))
+    oracle.assert_close(kept(actual), kept(oracle.fisher(Model(twin or apply, Gaussian()), params, batch)))
 
 
 @pytest.mark.parametrize(("apply", "batch"), [(graph, Batch(X, context=EDGES)), (capped, Batch(X))])
@@ -106,13 +106,16 @@ def ragged(p, x):
     """Two experts, to which the rows are sorted. Each row is separate, but the jaxpr does not show it."""
     second = x[:, 0] > 0
     order, sizes = jnp.argsort(second), jnp.array([(~second).sum(), second.sum()], jnp.int32)
-    return jax.lax.ragged_dot(jnp.asarray(x)[order], jnp.stack([p["W"], p["V"]]), sizes)[jnp.argsort(order)]
+    return jax.lax.ragged_dot(x[order], jnp.stack([p["W"], p["V"]]), sizes)[jnp.argsort(order)]
 
 
-@pytest.mark.parametrize("apply", [accumulated, ragged])
+@pytest.mark.parametrize(
+    ("apply", "twin"),
+    [(accumulated, None), (ragged, lambda p, x: jnp.where(x[:, :1] > 0, x @ p["V"], x @ p["W"]))],
+)
 @pytest.mark.parametrize("structure", ["diagonal", "implicit"])
-def test_references_and_primitives_with_no_batching_rule(apply, structure):
-    assert_exact(apply, PARAMS, Batch(X[:5]), structure)
+def test_references_and_primitives_with_no_batching_rule(apply, twin, structure):
+    assert_exact(apply, PARAMS, Batch(X[:5]), structure, twin)
 
 
 def test_a_scan_that_is_made_of_references_is_right_or_refused():

@@ -183,7 +183,7 @@ def test_the_exact_structures_of_a_random_model_are_its_fisher(seed):
 def test_a_random_model_is_refused_just_if_it_mixes_rows(seed):
     piece, shapes = (reference if seed % 2 else cut)(np.random.default_rng(seed))
     case = random_case(20 + seed, (lambda p, x: MOVES[seed](piece(p, x)), shapes))
-    arguments = (case.model, case.params, case.batch)
+    arguments = (case.model, case.params, case.batch._replace(weights=None))  # a zero may hide the mixing
     exact = oracle.fisher(*arguments)
     if seed >= 3:
         oracle.assert_close(oracle.flatten(natgrad.fisher(*arguments).diagonal()), np.diag(exact))
