@@ -6,6 +6,7 @@ from natgrad.estimation.plan import explain
 from natgrad.ewc import EWC
 from natgrad.inference import fisher_scoring, fit_temperature, posterior
 from natgrad.model import Batch, Composite, Model, kl
+from natgrad.optimizer.kfac import kfac
 from natgrad.optimizer.proximal import proximal
 from natgrad.optimizer.state import diagnostics
 from natgrad.optimizer.transform import natural_gradient, scale_by_fisher
@@ -22,6 +23,7 @@ __all__ = [
     "fisher_scoring",
     "fit_temperature",
     "inference",
+    "kfac",
     "kl",
     "likelihoods",
     "load",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.likelihoods import Likelihood
-from natgrad.model import Batch, expand, keep
+from natgrad.model import Batch, expand, information_weights, keep
 from natgrad.tracing.noise import key_for_row
 
 ESTIMATORS = ("exact", "sampled", "empirical")
@@ -62,6 +62,7 @@ def cotangents(
     as "sampled" is, and varies less, most of all where the model is confident.
     """
     shape, size = outputs.shape[1:], math.prod(outputs.shape[1:])
+    weights = chunk.weights if estimator == "empirical" else information_weights(likelihood, outputs, chunk)
     if estimator == "exact":
         require_few_outputs(shape)
         idle = shape[-1] - likelihood.root_rank(shape[-1]) if shape else 0  # columns of S that are zero
@@ -70,16 +71,16 @@ def cotangents(
         def column(i: Array) -> Array:
             place = i + idle * (i // columns[-1]) if idle else i
             unit = jax.nn.one_hot(place, size, dtype=outputs.dtype).reshape(shape)
-            return weighted_root(likelihood, outputs, chunk.weights, jnp.broadcast_to(unit, outputs.shape))
+            return weighted_root(likelihood, outputs, weights, jnp.broadcast_to(unit, outputs.shape))
 
         return column, math.prod(columns)
-    safe = keep(outputs, chunk.weights)
+    safe = keep(outputs, weights)
     if estimator == "empirical":
         score = likelihood.observed_score(safe, chunk.targets)
     else:
         keys = jax.vmap(key_for_row, (None, 0))(key, rows)
         if estimator == "signs":
             signs = jax.vmap(lambda k: jax.random.rademacher(k, shape, outputs.dtype))(keys)
-            return lambda _: weighted_root(likelihood, outputs, chunk.weights, signs), 1
+            return lambda _: weighted_root(likelihood, outputs, weights, signs), 1
         score = jax.vmap(likelihood.sampled_score)(keys, safe)
-    return lambda _: _weighted(score, outputs, chunk.weights), 1
+    return lambda _: _weighted(score, outputs, weights), 1

@@ -15,7 +15,7 @@ from natgrad.estimation.examples import Examples
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.estimation.reading import Item
 from natgrad.estimation.sums import batch_sums
-from natgrad.model import Batch, Model, expand, keep
+from natgrad.model import Batch, Model, expand, information_weights, keep
 from natgrad.operators import Operator
 from natgrad.operators.blocks import assemble
 from natgrad.operators.pytrees import pytree, static
@@ -72,7 +72,9 @@ class Implicit(Operator):
         outputs, push = linearize(function, floats)
         change = keep(push({i: v[i].astype(leaf.dtype) for i, leaf in floats.items()}), chunk.weights)
         if self.estimator == "exact":
-            cotangent = output_product(likelihood, outputs, chunk.weights, change)
+            cotangent = output_product(
+                likelihood, outputs, information_weights(likelihood, outputs, chunk), change
+            )
         else:
             score = cotangents(self.estimator, likelihood, outputs, chunk, rows, key)[0](jnp.int32(0))
             cotangent = expand((score * change).reshape(len(rows), -1).sum(1), score) * score

@@ -107,6 +107,8 @@ def batches(model: Objective, data: Any) -> Iterator[Any]:
 def _faults(request: Request, name: str, model: Model, params: PyTree, batch: Batch) -> dict[str, Array]:
     def check(params: PyTree, batch: Batch) -> dict[str, Array]:
         outputs = model.outputs(params, batch)  # for its shape, so the compiler drops the work
+        if request.estimator != "empirical":
+            model.likelihood.multiplicity(batch.targets)  # which raises if it needs targets that are missing
         if request.estimator == "exact":
             model.likelihood.root(outputs, outputs)  # which says what to pass, if there is none
         if request.estimator == "exact" and request.structure != "implicit":

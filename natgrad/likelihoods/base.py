@@ -67,3 +67,10 @@ class Likelihood(ABC):
     def sampled_score(self, key: Array, outputs: Array) -> Array:
         """A random s whose s·sᵀ has a term's Fisher as its mean: the score of a sampled target."""
         return self.observed_score(outputs, self.sample(key, outputs))
+
+    def multiplicity(self, targets: Array | None) -> Array | None:
+        """How many independent trials each term holds, if the targets tell that.
+
+        Then `root`, `sample` and `kl` are those of one trial, and their callers weigh each term by this.
+        """
+        return None

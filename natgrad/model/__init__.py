@@ -4,7 +4,15 @@ from natgrad.model.batches import Batch, Data, as_batch, map_batches, map_rows, 
 from natgrad.model.faults import NO_WEIGHT, data_faults, weight_fault
 from natgrad.model.models import Composite, Model, Objective, as_data, kl, output_loss
 from natgrad.model.parts import Part, parts_of, rebuilt
-from natgrad.model.weights import counted_rows, expand, keep, masked, total_weight, weighted_mean
+from natgrad.model.weights import (
+    counted_rows,
+    expand,
+    information_weights,
+    keep,
+    masked,
+    total_weight,
+    weighted_mean,
+)
 
 __all__ = [
     "NO_WEIGHT",
@@ -19,6 +27,7 @@ __all__ = [
     "counted_rows",
     "data_faults",
     "expand",
+    "information_weights",
     "keep",
     "kl",
     "map_batches",

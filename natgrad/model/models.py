@@ -112,11 +112,11 @@ def kl(model: Objective, params: PyTree, other: PyTree, batch: Data) -> Array:
     """The mean KL divergence Σ w·KL(p(· | x, params) ‖ p(· | x, other)) / Σ w. It needs no targets."""
     data = as_data(model, batch)
     first, second = (_evaluated(model, p, data)[0] for p in (params, other))
-    first = [head._replace(batch=head.batch._replace(targets=None)) for head in first]
-    faults, total = _faults(first), 0
+    faults, total = _faults([head._replace(batch=head.batch._replace(targets=None)) for head in first]), 0
     for (_, likelihood, outputs, own), changed in zip(first, second, strict=True):
         terms = likelihood.kl(keep(outputs, own.weights), keep(changed.outputs, own.weights))
-        total += weighted_mean(terms, own.weights)  # type: ignore[assignment]
+        trials = likelihood.multiplicity(own.targets)
+        total += weighted_mean(terms if trials is None else trials * terms, own.weights)  # type: ignore[assignment]
     return guard(total, faults)
 
 

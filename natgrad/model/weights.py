@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.checks import is_float
+from natgrad.likelihoods import Likelihood
 from natgrad.model.batches import Batch, row_count
 
 
@@ -35,6 +36,15 @@ def total_weight(batch: Batch, dtype: Any) -> Array:
     return (
         jnp.asarray(row_count(batch), dtype) if batch.weights is None else jnp.sum(batch.weights, dtype=dtype)
     )
+
+
+def information_weights(likelihood: Likelihood, outputs: Array, batch: Batch) -> Array | None:
+    """What weighs each term's Fisher and KL: its weight, times its trials where the targets tell them."""
+    trials = likelihood.multiplicity(batch.targets)
+    if trials is None:
+        return batch.weights
+    trials = keep(jnp.asarray(trials, outputs.dtype), batch.weights)
+    return trials if batch.weights is None else expand(jnp.asarray(batch.weights), trials) * trials
 
 
 def masked(batch: Batch, *, separate: bool = False) -> Batch:
