@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
 from natgrad.estimation.estimators import cotangents
-from natgrad.model import row_count, total_weight
+from natgrad.estimation.in_step import TracedPart
+from natgrad.model import row_count
 from natgrad.operators.base import precise
 from natgrad.operators.space import Leaves, ravel
 from natgrad.optimizer.inverses import shifted_cholesky
-from natgrad.optimizer.problem import Problem, Tangent
+from natgrad.optimizer.problem import Problem
+from natgrad.optimizer.tangent import Tangent, divisor, summed
 
 _MAX_SIDE, _MAX_ENTRIES, _CG_STEPS = 2048, 2**27, 200
 
@@ -25,8 +26,8 @@ _Solve = Callable[[Array], Array]
 @precise
 def exact_inverse(problem: Problem, damping: Array) -> Callable[[Leaves], Leaves]:
     """The map v ↦ (F + penalty's curvature + damping·I)⁻¹·v. Its calls share one factorisation."""
-    n, m = problem.space.size, math.prod(problem.outputs.shape)
-    passes = math.prod(problem.examples.trace.output.shape)
+    n, m = problem.space.size, sum(math.prod(part.outputs.shape) for part in problem.parts)
+    passes = max(math.prod(part.examples.trace.output.shape) for part in problem.parts)
     method = _conjugate_gradients
     if m < n and m <= _MAX_SIDE and m * n <= _MAX_ENTRIES and problem.hessian is None:
         method = _sample_space
@@ -48,12 +49,7 @@ def _parameter_space(problem: Problem, damping: Array) -> _Solve:
 
 def _sample_space(problem: Problem, damping: Array) -> _Solve:
     """With F = RᵀR, Woodbury's identity gives (v − Rᵀ(RRᵀ + d·I)⁻¹Rv) / d."""
-    examples, batch = problem.examples, problem.rows
-    rows = jnp.arange(row_count(batch), dtype=jnp.int32)
-    outputs, pull, _ = examples.backward([], batch, rows)
-    cotangent, passes = cotangents("exact", problem.model.likelihood, outputs, batch, rows, None)
-    root = jax.vmap(lambda i: examples.gradient_rows(pull(cotangent(i))[1], len(rows)))(jnp.arange(passes))
-    root = root.reshape(-1, problem.space.size) / jnp.sqrt(total_weight(batch, root.dtype))
+    root = jnp.concatenate([_root(part) for part in problem.parts])
     gram = root @ root.T
     # The subtraction below cancels, and leaves a relative error of eps·|F| / d.
     floor = 100 * jnp.finfo(gram.dtype).eps * jnp.trace(gram) + jnp.finfo(gram.dtype).tiny ** 0.25
@@ -61,11 +57,27 @@ def _sample_space(problem: Problem, damping: Array) -> _Solve:
     return lambda v: (v - cho_solve((lower, True), root @ v) @ root) / shift
 
 
+def _root(part: TracedPart) -> Array:
+    """R = √(w / Σ w)·SᵀJ, with a row for each example and column of S."""
+    examples, batch = part.examples, part.rows
+    rows = jnp.arange(row_count(batch), dtype=jnp.int32)
+    outputs, pull, _ = examples.backward([], batch, rows)
+    cotangent, passes = cotangents("exact", part.model.likelihood, outputs, batch, rows, None)
+    root = examples.mapped(
+        lambda i: examples.gradient_rows(pull(cotangent(i)).gradients, len(rows)), jnp.arange(passes)
+    )
+    return root.reshape(-1, examples.space.size) / jnp.sqrt(divisor(batch, root.dtype))
+
+
 def _conjugate_gradients(problem: Problem, damping: Array) -> _Solve:
-    tangent = Tangent(problem, problem.batch)
+    tangents = [Tangent(part, part.batch) for part in problem.parts]
 
     def product(x: Array) -> Array:
         v = problem.space.unravel(x)
-        return ravel(tangent.pull(tangent.push(v))) + ravel(problem.penalty_product(v)) + damping * x
+        return (
+            ravel(summed([t.pull(t.push(v)) for t in tangents]))
+            + ravel(problem.penalty_product(v))
+            + damping * x
+        )
 
     return lambda v: cg(product, v, tol=float(jnp.finfo(v.dtype).eps) ** 0.6, maxiter=_CG_STEPS)[0]

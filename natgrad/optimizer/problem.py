@@ -1,7 +1,6 @@
 """What one update works on: the model at the current parameters, the batch, and the penalty."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,27 +9,20 @@ from jax import Array
 
 from natgrad import ewc
 from natgrad.checks import PyTree, is_float
-from natgrad.estimation.estimators import output_product
 from natgrad.estimation.in_step import BatchFisher
-from natgrad.model import Batch, Model, keep, row_count, total_weight
+from natgrad.model import Objective, row_count
 from natgrad.operators.space import Leaves, Space, ravel, working_dtype
 from natgrad.sharding import mesh_of
-from natgrad.tracing.derivatives import linearize
 
 LARGE_BATCH = 256  # terms
 _MANY_PARAMETERS = 10_000
-_OWN_PART = (
-    "Under optax.masked or optax.partition, penalty= must cover only the parameters that natgrad trains. "
-    "Add a penalty on all of them to the loss instead."
-)
 
 
 class Problem:
     """The objective is the loss, plus the penalty, plus weight_decay/2 · |θ|².
 
     Attributes:
-        examples: The model on one example. A model that mixes rows sees its whole batch as one.
-        rows: The batch, as `examples` takes it.
+        parts: The loss's parts, each with one likelihood.
         hessian: The penalty's curvature, or None.
         fingerprint: A number that changes when that curvature does.
         capped: Whether a change of the outputs can be large in itself. Those of a location family have units.
@@ -45,9 +37,9 @@ class Problem:
 
     def __init__(
         self,
-        model: Model,
+        model: Objective,
         params: PyTree,
-        batch: Batch,
+        batch: Any,
         max_factor_size: int,
         penalty: Any = None,
         weight_decay: Any = 0.0,
@@ -57,18 +49,17 @@ class Problem:
         self.mesh = mesh_of((params, batch))
         self.weight_decay = jnp.asarray(weight_decay, self.dtype)
         self.fisher = BatchFisher(model, params, batch, max_factor_size, derived=False)
-        ((_, self.batch, self.outputs, self.separate, self.examples, self.rows),) = self.fisher.parts
+        self.parts, self.examples = self.fisher.parts, self.fisher.parts[0].examples
         self.valid = self.fisher.valid
         self.hessian, self.fingerprint = None, self._fingerprint()
-        self.terms = max(row_count(self.batch), math.prod(self.outputs.shape[:-1]))
-        self.capped = model.likelihood.output_units != "targets"
+        self.terms = max(max(row_count(p.batch), math.prod(p.outputs.shape[:-1])) for p in self.parts)
+        self.capped = all(part.model.likelihood.output_units != "targets" for part in self.parts)
         self.large = self.space.size >= _MANY_PARAMETERS
         self.penalised = self.fingerprint != 0
         self.bold = ~self.penalised & (self.terms >= LARGE_BATCH)
         self.cautious = ~self.bold & (self.capped and self.large)
         if penalty is not None:
             self.hessian = ewc.curvature(penalty)
-            self.hessian.space.require(self.space, _OWN_PART if isinstance(model.apply, _Part) else ewc.GROW)
 
     def gradient(self, grads: PyTree) -> Leaves:
         """The gradient of the whole objective, given that of the loss."""
@@ -113,61 +104,3 @@ class Problem:
             if is_float(x) and path[-1] != jax.tree_util.GetAttrKey("count")  # a large count hides the rest
         )
         return jnp.asarray(sum(parts), self.dtype)
-
-
-class Tangent:
-    """The model's outputs on `batch`, and their Jacobian J in the parameters."""
-
-    def __init__(self, problem: Problem, batch: Batch) -> None:
-        self.problem, self.batch, self.count = problem, batch, total_weight(batch, problem.dtype)
-        self._function, self._floats = problem.examples.of_floats(
-            lambda leaves: problem.model.outputs(problem.space.unflatten(leaves), batch)
-        )
-        self.outputs, self._push = linearize(self._function, self._floats)
-
-    def after(self, step: Leaves) -> Array:
-        """The outputs at θ + step."""
-        return self._function({i: (x + step[i]).astype(x.dtype) for i, x in self._floats.items()})
-
-    def push(self, v: Leaves) -> Array:
-        """J·v."""
-        change = self._push({i: v[i].astype(x.dtype) for i, x in self._floats.items()})
-        return keep(change, self.batch.weights)
-
-    def pull(self, change: Array) -> Leaves:
-        """Jᵀ·H·change / Σ w, for the outputs' Fisher H. So F·v is `pull(push(v))`."""
-        problem = self.problem
-        cotangent = output_product(problem.model.likelihood, self.outputs, self.batch.weights, change)
-        (sums,) = jax.vjp(self._function, self._floats)[1](cotangent)
-        shapes = enumerate(problem.space.shapes)
-        return [sums[i] / self.count if i in sums else jnp.zeros(s, problem.dtype) for i, s in shapes]
-
-
-@dataclass(frozen=True)
-class _Part:
-    """`apply` as a function of some leaves. The others travel in the context."""
-
-    model: Model
-    treedef: Any
-    trained: tuple[bool, ...]
-
-    def __call__(self, params: PyTree, inputs: PyTree, context: tuple[Leaves, PyTree]) -> Array:
-        own, others = iter(jax.tree.leaves(params)), iter(context[0])
-        whole = jax.tree.unflatten(
-            self.treedef, [next(own if trained else others) for trained in self.trained]
-        )
-        return self.model.outputs(whole, Batch(inputs, context=context[1]))
-
-
-def restricted(model: Model, params: PyTree, whole: PyTree, batch: Batch) -> tuple[Model, Batch]:
-    """The model and batch for `params`, which is `whole` with the holes that `optax.masked` leaves."""
-    part, space = Space.of(params), Space.of(whole)
-    if missing := [path for path in part.paths if path not in space.paths]:
-        raise ValueError(
-            f"like= and all_params= must be the whole parameter tree, but params{missing[0]} is not in it."
-        )
-    trained = tuple(path in part.paths for path in space.paths)
-    others = [leaf for leaf, own in zip(jax.tree.leaves(whole), trained, strict=True) if not own]
-    return Model(_Part(model, space.treedef, trained), model.likelihood), batch._replace(
-        context=(others, batch.context)
-    )

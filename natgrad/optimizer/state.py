@@ -57,12 +57,11 @@ def initial_state(curvature: Any, previous: Any, damping: Any, dtype: Any) -> St
 
 def diagnostics(state: Any) -> Diagnostics:
     """The `Diagnostics` in an optimizer's state, wherever in a chain or a wrapper natgrad's state lies."""
-    found = [
-        x for x in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, State)) if isinstance(x, State)
-    ]
+    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Diagnostics))
+    found = [node for node in nodes if isinstance(node, Diagnostics)]
     if len(found) != 1:
         raise ValueError(
-            f"Expected one state of natgrad.natural_gradient or scale_by_fisher, but found {len(found)}. "
+            f"Expected one state of an optimizer of natgrad's, but found {len(found)}. "
             "Pass the optimizer's state or, if it holds several, the part with the one that you want."
         )
-    return Diagnostics(*jax.tree.leaves(found[0].diagnostics))
+    return Diagnostics(*jax.tree.leaves(found[0]))

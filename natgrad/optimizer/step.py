@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.estimation.estimators import transposed_root
-from natgrad.model import Batch, map_rows, output_loss, row_count, weighted_mean
+from natgrad.estimation.in_step import TracedPart
+from natgrad.model import Batch, map_rows, row_count, weighted_mean
 from natgrad.operators.space import Leaves, inner
-from natgrad.optimizer.problem import LARGE_BATCH, Problem, Tangent
+from natgrad.optimizer.problem import LARGE_BATCH, Problem
+from natgrad.optimizer.tangent import Tangent, summed
 
 _OUTPUT_CAP = 0.5  # on the root-mean-square change of the outputs
 _MAX_MOMENTUM = 0.9
@@ -25,7 +26,7 @@ class Step(NamedTuple):
     delta: Leaves
     rate: Array
     momentum: Array
-    change: Array  # J·δ
+    changes: list[Array]  # J·δ, for each part
     kl: Array  # ½·δᵀFδ
     norm: Array
     stiffness: Array  # δᵀPδ, for the penalty's curvature P
@@ -38,10 +39,10 @@ class QuadraticModel:
 
     def __init__(self, problem: Problem, step: Array, exact: bool) -> None:
         self.problem = problem
-        self.tangent = Tangent(
-            problem, _thinned(problem, step) if problem.capped and not exact else problem.batch
-        )
-        self.batch, self.outputs = self.tangent.batch, self.tangent.outputs
+        self.tangents = [
+            Tangent(part, _thinned(problem, part, step) if problem.capped and not exact else part.batch)
+            for part in problem.parts
+        ]
         ramp = jnp.clip((step - 30) / 60, 0, 1).astype(problem.dtype)
         self.sacrifice = 0.0 if exact else jnp.where(problem.bold, ramp / 2, 0)
 
@@ -59,14 +60,11 @@ class QuadraticModel:
         reach: Array,
     ) -> Step:
         """Minimise m over whichever of rate and momentum is None, then shorten the step to its limits."""
-        problem, weights, dtype = self.problem, self.batch.weights, self.problem.dtype
+        problem, dtype = self.problem, self.problem.dtype
         basis = (direction, previous)
-        changes = [self.tangent.push(v) for v in basis]
-        roots = [
-            [transposed_root(problem.model.likelihood, self.outputs, weights, x).astype(dtype)]
-            for x in changes
-        ]
-        fisher = _gram(roots) / self.tangent.count
+        changes = [[t.push(v) for v in basis] for t in self.tangents]
+        fishers = [_gram([[t.whitened(x)] for x in xs]) for t, xs in zip(self.tangents, changes, strict=True)]
+        fisher = sum(fishers[1:], fishers[0])
         pulled = [] if problem.hessian is None else [problem.penalty_product(direction)]
         products = _gram([problem.packed(v) for v in (*basis, gradient, *pulled)])
         lengths, slope = products[:2, :2], products[2, :2]
@@ -79,12 +77,15 @@ class QuadraticModel:
         c = _coefficients(hessian, slope, rate, momentum, self.sacrifice)
 
         limits = [jnp.ones((), dtype)]
-        if rate is None and problem.capped:
+        for tangent, (first, second), own in zip(self.tangents, changes, fishers, strict=True):
+            units, weights = tangent.likelihood.output_units, tangent.batch.weights
+            if rate is not None or units == "targets":
+                continue
             # A confidently wrong example has a large gradient and no curvature, so m would trust any step.
-            squares = (c[0] * changes[0] + c[1] * changes[1]) ** 2
+            squares = (c[0] * first + c[1] * second) ** 2
             total = weighted_mean(squares, weights).astype(dtype)
-            if problem.model.likelihood.output_units == "mixed":
-                total = c @ fisher @ c  # the mean in units of its predicted scale
+            if units == "mixed":
+                total = jnp.maximum(c @ own @ c, 0)  # the mean in units of its predicted scale
             entries = math.prod(squares.shape[1 if weights is None else weights.ndim :])
             limits.append(_OUTPUT_CAP * (total / entries) ** -0.5)
         if max_kl is not None:
@@ -94,7 +95,7 @@ class QuadraticModel:
             delta=[c[0] * x + c[1] * y for x, y in zip(*basis, strict=True)],
             rate=c[0],
             momentum=c[1],
-            change=(c[0] * changes[0] + c[1] * changes[1]).astype(self.outputs.dtype),
+            changes=[(c[0] * x + c[1] * y).astype(x.dtype) for x, y in changes],
             kl=c @ fisher @ c / 2,
             norm=jnp.sqrt(jnp.maximum(c @ lengths @ c, 0)),
             stiffness=c @ penalty @ c,
@@ -108,8 +109,8 @@ class QuadraticModel:
         The outputs miss their tangent by e, and the correction −F⁻¹·JᵀH·e takes that back. One that is
         longer than the step itself is no correction, and is dropped.
         """
-        problem, tangent = self.problem, self.tangent
-        bend = inverse(tangent.pull(tangent.after(step.delta) - self.outputs - step.change))
+        problem, pairs = self.problem, zip(self.tangents, step.changes, strict=True)
+        bend = inverse(summed([t.pull(t.after(step.delta) - t.outputs - change) for t, change in pairs]))
         small = inner(problem.packed(bend), problem.packed(bend)) < step.norm**2
         delta = [x - jnp.where(small, y, 0) for x, y in zip(step.delta, bend, strict=True)]
         zero, one = jnp.zeros_like(step.rate), jnp.ones_like(step.rate)
@@ -123,17 +124,15 @@ class QuadraticModel:
         (weight decay, other micro-batches) counts as a linear term. A step too small for rounding to show
         counts as a success, or a high damping would keep every later step as small.
         """
-
-        def loss(outputs: Array) -> Array:
-            return output_loss(self.problem.model.likelihood, outputs, self.batch)
-
-        before, slope = jax.value_and_grad(loss)(self.outputs)
-        after = loss(self.tangent.after(step.delta))
-        actual = (after - before - (slope * step.change).sum()).astype(self.problem.dtype) + step.known
-        eps = max(16 * float(jnp.finfo(before.dtype).eps), self.problem.examples.eps / 16)
-        hidden = jnp.maximum(jnp.abs(actual), -step.predicted) <= eps * jnp.abs(before)
+        actual, rounding = step.known, jnp.zeros_like(step.known)
+        for part, tangent, change in zip(self.problem.parts, self.tangents, step.changes, strict=True):
+            before, slope = jax.value_and_grad(tangent.loss)(tangent.outputs)
+            after = tangent.loss(tangent.after(step.delta))
+            actual += (after - before - (slope * change).sum()).astype(actual.dtype)
+            rounding += max(16 * float(jnp.finfo(before.dtype).eps), part.examples.eps / 16) * jnp.abs(before)
+        hidden = jnp.maximum(jnp.abs(actual), -step.predicted) <= rounding
         ratio = jnp.nan_to_num(actual / step.predicted, nan=-1.0).clip(-1e3, 1e3)
-        return jnp.where(hidden & jnp.isfinite(before), 1, ratio), step.predicted < 0
+        return jnp.where(hidden & jnp.isfinite(rounding), 1, ratio), step.predicted < 0
 
 
 def _gram(vectors: list[Leaves]) -> Array:
@@ -163,11 +162,11 @@ def _coefficients(hessian: Array, slope: Array, rate: Any, momentum: Any, sacrif
     return jnp.array([rate, momentum], hessian.dtype)
 
 
-def _thinned(problem: Problem, step: Array) -> Batch:
+def _thinned(problem: Problem, part: TracedPart, step: Array) -> Batch:
     """Every k-th row of the batch, from an offset that moves with the step."""
-    batch, n, k = problem.batch, row_count(problem.batch), _THINNING
-    large = problem.terms >= LARGE_BATCH and n >= _MIN_ROWS and problem.large
-    if not (large and problem.separate and n % k == 0):
+    batch, n, k = part.batch, row_count(part.batch), _THINNING
+    large = max(n, math.prod(part.outputs.shape[:-1])) >= LARGE_BATCH and n >= _MIN_ROWS and problem.large
+    if not (large and part.separate and n % k == 0):
         return batch
     offset = step % k
     if batch.weights is not None:  # pass over any part that holds only padding

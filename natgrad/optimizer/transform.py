@@ -2,34 +2,21 @@
 
 from typing import Any
 
-import jax
 import optax
 
-from natgrad.checks import PyTree, known, require_choice, require_count, require_scalar
+from natgrad.checks import PyTree, require_choice, require_count, require_scalar
 from natgrad.estimation.fisher import STRUCTURES
 from natgrad.estimation.plan import MAX_FACTOR_SIZE
-from natgrad.ewc import require_penalty
-from natgrad.model import Batch, Model, as_batch, shapes_of
+from natgrad.model import Data, Objective, as_data, parts_of, shapes_of
+from natgrad.optimizer import arguments
 from natgrad.optimizer import update as compiled
-from natgrad.optimizer.problem import restricted
 from natgrad.optimizer.state import VERSION, State
 from natgrad.optimizer.update import Method, Settings
 
-_NO_BATCH = """natgrad needs the batch that the gradients came from, and the parameters. Write:
-    updates, opt_state = tx.update(grads, opt_state, params, batch=batch)
-With nnx.Optimizer: optimizer.update(net, grads, batch=batch). Flax's TrainState.apply_gradients forwards no
-batch, so call state.tx.update as above, and then:
-    params = optax.apply_updates(state.params, updates)
-    state = state.replace(step=state.step + 1, params=params, opt_state=opt_state)"""
-_HOLES = (
-    "Under optax.masked or optax.partition, params has holes, but the model needs them all. Pass the whole "
-    "tree twice: natural_gradient(..., like=params) and tx.update(..., all_params=params)."
-)
-
 
 def natural_gradient(
-    model: Model,
-    batch: Batch | tuple,
+    model: Objective,
+    batch: Data,
     learning_rate: optax.ScalarOrSchedule = 1.0,
     *,
     structure: str = "kfac",
@@ -65,8 +52,8 @@ def natural_gradient(
 
 
 def scale_by_fisher(
-    model: Model,
-    batch: Batch | tuple,
+    model: Objective,
+    batch: Data,
     *,
     structure: str = "kfac",
     damping: optax.ScalarOrSchedule = 1e-2,
@@ -87,8 +74,8 @@ def scale_by_fisher(
 
 
 def _transformation(
-    model: Model,
-    example: Batch | tuple,
+    model: Objective,
+    example: Data,
     structure: str,
     max_factor_size: int | None,
     like: PyTree,
@@ -104,43 +91,32 @@ def _transformation(
     for name, value in settings._asdict().items():
         if value is not None and not callable(value):
             require_scalar(name, value)
-    example = shapes_of(as_batch(example))
-
-    def own_part(params: PyTree, whole: PyTree, batch: Batch) -> tuple[Model, PyTree, Batch]:
-        nodes = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
-        if not any(isinstance(node, optax.MaskedNode) for node in nodes):
-            return model, params, batch
-        if whole is None:
-            raise ValueError(_HOLES)
-        part, batch = restricted(model, params, whole, batch)
-        return part, params, batch
+    example = shapes_of(as_data(model, example))
 
     def init(params: PyTree) -> State:
-        return compiled.init(method, *own_part(params, like, example), settings.at(0).damping)
+        part, data = arguments.own_part(model, params, like, example)
+        return compiled.init(method, part, params, data, settings.at(0).damping)
 
     def update(
         updates: PyTree,
         state: Any,
         params: PyTree = None,
         *,
-        batch: Batch | tuple | None = None,
+        batch: Data | None = None,
         penalty: Any = None,
         all_params: PyTree = None,
         **others: Any,  # for the other members of a chain
     ) -> tuple[PyTree, State]:
         if batch is None or params is None:
-            raise ValueError(_NO_BATCH)
-        if known(state.version != VERSION):
-            raise ValueError(
-                f"This state has version {state.version}; this natgrad reads {VERSION}. Upgrade natgrad."
-            )
-        part, params, batch = own_part(params, all_params, as_batch(batch))
-        if batch.targets is None and not direction_only:
+            raise ValueError(arguments.NO_BATCH)
+        arguments.require_version(state.version, VERSION)
+        part, batch = arguments.own_part(model, params, all_params, as_data(model, batch))
+        if not direction_only and any(own.batch.targets is None for own in parts_of(part, batch)):
             raise ValueError(
                 "natural_gradient measures the loss, so it needs targets: batch=Batch(inputs, targets)."
             )
         if penalty is not None:
-            require_penalty(penalty)
+            arguments.require_penalty_on(params, penalty)
         return compiled.update(method, part, updates, state, params, batch, penalty, settings.at(state.step))
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -10,12 +10,13 @@ from jax import Array
 
 from natgrad.branching import when
 from natgrad.checks import PyTree, all_finite, is_float
-from natgrad.model import Batch, Model
+from natgrad.model import Objective, rebuilt
 from natgrad.operators.space import Leaves, inner
 from natgrad.optimizer import damping as rules
 from natgrad.optimizer.curvature import Preconditioner
 from natgrad.optimizer.exact import exact_inverse
 from natgrad.optimizer.problem import Problem
+from natgrad.optimizer.sampled_root import with_root
 from natgrad.optimizer.state import State, initial_state
 from natgrad.optimizer.step import QuadraticModel
 from natgrad.sharding import automatically, placed_like
@@ -51,8 +52,8 @@ class Settings(NamedTuple):
         return Settings(*(value(step) if callable(value) else value for value in self))
 
 
-def init(method: Method, model: Model, params: PyTree, batch: Batch, damping: Any) -> State:
-    def build(params: PyTree, batch: Batch) -> tuple[Any, Leaves]:
+def init(method: Method, model: Objective, params: PyTree, batch: Any, damping: Any) -> State:
+    def build(params: PyTree, batch: Any) -> tuple[Any, Leaves]:
         problem = Problem(model, params, batch, method.max_factor_size)
         curvature = () if method.exact else Preconditioner(problem, method.structure).init()
         return curvature, [jnp.zeros(shape, problem.dtype) for shape in problem.space.shapes]
@@ -66,20 +67,22 @@ def init(method: Method, model: Model, params: PyTree, batch: Batch, damping: An
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def update(method: Method, model: Model, grads: PyTree, state: State, *args: Any) -> tuple[PyTree, State]:
+def update(method: Method, model: Objective, grads: PyTree, state: State, *args: Any) -> tuple[PyTree, State]:
     return automatically(functools.partial(_update, method, model), grads, state, *args, like=(grads, state))
 
 
 def _update(
     method: Method,
-    model: Model,
+    model: Objective,
     grads: PyTree,
     state: State,
     params: PyTree,
-    batch: Batch,
+    batch: Any,
     penalty: Any,
     settings: Settings,
 ) -> tuple[PyTree, State]:
+    if method.exact:
+        model, batch = rebuilt(model, batch, lambda own, rows: (with_root(own), rows))
     problem = Problem(model, params, batch, method.max_factor_size, penalty, settings.weight_decay)
     settings = jax.tree.map(lambda x: jnp.asarray(x, problem.dtype), settings)
     report = state.diagnostics
