@@ -6,7 +6,7 @@ from jax import Array
 
 from natgrad.estimation.estimators import output_product, transposed_root
 from natgrad.estimation.in_step import TracedPart
-from natgrad.model import Batch, keep, output_loss, total_weight
+from natgrad.model import Batch, information_weights, keep, output_loss, total_weight
 from natgrad.operators.space import Leaves, working_dtype
 from natgrad.optimizer.sampled_root import with_root
 from natgrad.tracing.derivatives import linearize
@@ -25,7 +25,7 @@ class Tangent:
             lambda leaves: part.model.outputs(part.examples.space.unflatten(leaves), batch)
         )
         self.outputs, self._push = linearize(self._function, self._floats)
-        self._weights = batch.weights
+        self._weights = information_weights(self.likelihood, self.outputs, batch)
         self._count = divisor(batch, self.dtype)
 
     def after(self, step: Leaves) -> Array:
