@@ -13,10 +13,9 @@ from natgrad.checks import PyTree
 from natgrad.estimation.examples import Examples
 from natgrad.model import Batch, map_rows, row_count
 
-_CPU_BYTES, _ACCELERATOR_BYTES = (
-    2**24,
-    2**30,
-)  # a chunk's activations: near the cache, or enough to fill a GPU
+# All that a chunk computes, of which the compiler keeps a part. With less, its products are too small to be
+# shared among a CPU's cores, or to fill a GPU.
+_CPU_BYTES, _ACCELERATOR_BYTES = 2**26, 2**30
 _HOST_SLAB_BYTES = 2**25
 
 
