@@ -13,7 +13,7 @@ from natgrad.continual.identity import is_key, to_numpy
 from natgrad.continual.records import Run, as_json
 from natgrad.files import write_atomically
 
-# Version 2 adds fields to the run, and arrays that version 1 never had, so one reader serves both.
+# One reader serves both versions. What differs in their penalties is in `migrations`.
 _FIRST_LINES = (b"natgrad checkpoint 1\n", b"natgrad checkpoint 2\n")
 _CHECKPOINT, _WEIGHTS = "{}.checkpoint", "weights/{}.safetensors"
 
@@ -52,6 +52,11 @@ def save_checkpoint(path: Path, done: int, run: Run, state: Any) -> None:
     write_atomically(path, _FIRST_LINES[-1] + hashlib.sha256(body).digest() + body)
 
 
+def is_of_version_1(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_FIRST_LINES[0])) == _FIRST_LINES[0]
+
+
 def load_checkpoint(path: Path, like: Any, *, resizable: int = 0) -> tuple[int, Run, Any]:
     """What `save_checkpoint` stored, with the state in the structure of `like`.
 
@@ -69,14 +74,14 @@ def load_checkpoint(path: Path, like: Any, *, resizable: int = 0) -> tuple[int, 
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{path} is damaged, or is of another version. {advice}") from error
     leaves, structure = jax.tree.flatten(like)
-    restored = [like_leaf(array, leaf) for array, leaf in zip(stored, leaves, strict=False)]
+    restored = [_like(array, leaf) for array, leaf in zip(stored, leaves, strict=False)]
     fixed = range(len(leaves) - resizable)
     if len(stored) != len(leaves) or any(restored[i].shape != jnp.shape(leaves[i]) for i in fixed):
         raise ValueError(f"{path} is for another network or optimizer. {advice}")
     return done, run, jax.tree.unflatten(structure, restored)
 
 
-def like_leaf(array: Any, leaf: Any) -> jax.Array:
+def _like(array: Any, leaf: Any) -> jax.Array:
     """A stored array, as a random key again if `leaf` is one."""
     return (
         jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))

@@ -13,9 +13,10 @@ import numpy as np
 import optax
 
 from natgrad.checks import NotFiniteError
-from natgrad.continual.checkpoints import checkpoint_path, load_checkpoint, save_checkpoint, weights_path
+from natgrad.continual.checkpoints import checkpoint_path, save_checkpoint, weights_path
 from natgrad.continual.measuring import Examiner, Metrics
 from natgrad.continual.methods import steps_of
+from natgrad.continual.migrations import resumed
 from natgrad.continual.records import Run, environment
 from natgrad.continual.strategies.base import CurrentTask, RunState
 from natgrad.continual.streams import Stream
@@ -82,8 +83,7 @@ class Member:
         self.renew_optimizer(self.batches())
         first = self.state
         if self.path and self.path.exists():
-            memory = len(jax.tree.leaves(first.memory))
-            self.done, self.run, self.state = load_checkpoint(self.path, first, resizable=memory)
+            self.done, self.run, self.state = resumed(self.path, first, self.strategy, task)
         self.run.stored_bytes = max(self.run.stored_bytes, self.strategy.stored_bytes(self.state, task))
         if self.final and not self.run.initial:
             self.run.sizes = [len(rows) for rows in self.tasks.test]

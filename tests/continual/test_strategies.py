@@ -289,7 +289,7 @@ def test_a_name_stands_for_the_method_that_has_it(name):
     assert as_method(name).name == name
 
 
-@pytest.mark.parametrize("optimizer", ["muon"])
+@pytest.mark.parametrize("optimizer", ["muon", "kfac"])
 def test_a_matrix_optimizer_learns_a_task(optimizer):
     (result,) = go([Method(optimizer, steps=60)], tasks=TASKS[:1]).runs
     assert result.loss[-1] < 0.75 * np.log(3) and result.accuracy[0][0] > 0.55

@@ -1,9 +1,11 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from natgrad.continual import Method, Settings, load_model, run
+from tests.continual.formats import sliced
 
 pytestmark = pytest.mark.float32
 
@@ -53,3 +55,10 @@ def test_version_1_of_the_weights_still_loads_and_a_damaged_file_is_refused(tmp_
         (tmp_path / "w").write_bytes(damaged)
         with pytest.raises(ValueError, match="damaged"):
             load_model(tmp_path / "w")
+
+
+def test_a_penalty_of_version_1_on_a_sliced_weight_is_carried_into_its_new_block(tmp_path):
+    out = shutil.copytree(FORMATS / "sliced-1", tmp_path / "run")
+    options = {"tasks": sliced.TASKS, "network": sliced.network, "out": out, "progress": False}
+    (result,) = run(sliced.SETTINGS, [sliced.METHOD], **options).runs
+    np.testing.assert_allclose(result.loss, [0.62978, 0.63538, 0.67832], rtol=2e-3)  # as version 1 went on
