@@ -7,14 +7,16 @@ from typing import Any
 
 import jax
 
+from natgrad.cli.speed import rare_collections
+
 _EXTRA = {"filelock", "flax", "huggingface_hub", "matplotlib", "PIL", "platformdirs", "pooch", "pyarrow"}
-_EXTRA |= {"pydantic", "rich", "sklearn", "tabulate", "tokenizers", "tyro"}
+_EXTRA |= {"pydantic", "rich", "scikit-learn", "tabulate", "tokenizers", "tyro"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake gives a message, not a traceback."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), rare_collections():
             warnings.showwarning = _show_warning
             return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except ModuleNotFoundError as error:

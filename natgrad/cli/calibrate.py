@@ -4,10 +4,10 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from scipy import special
+import scipy
 
 from natgrad import inference
-from natgrad.continual.style import figure, save_figure
+from natgrad.continual.reports.style import figure, save_figure
 from natgrad.data.labels import fold
 from natgrad.data.predictions import class_columns
 from natgrad.data.tables import read_table
@@ -60,7 +60,7 @@ def calibrate(
         logits = np.hstack([np.zeros_like(logits), logits])
 
     stages = {"before": 1.0, "after": fit.temperature}
-    log_p = {stage: special.log_softmax(logits / t, axis=1) for stage, t in stages.items()}
+    log_p = {stage: scipy.special.log_softmax(logits / t, axis=1) for stage, t in stages.items()}
     p = {stage: np.exp(value[:, -values.shape[1] :]) for stage, value in log_p.items()}
     scores = {
         "accuracy": [np.mean(value.argmax(1) == labels) for value in log_p.values()],

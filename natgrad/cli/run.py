@@ -13,8 +13,8 @@ import pydantic
 import tyro
 
 from natgrad import continual
-from natgrad.cli.compiling import compilation_cache
 from natgrad.cli.plot import Formats, refuse_to_replace, show
+from natgrad.cli.speed import compilation_cache, quick_compiler
 from natgrad.continual import Method, Record, Settings
 from natgrad.continual.methods import as_method
 from natgrad.continual.records import as_json
@@ -81,7 +81,7 @@ def run(arguments: list[str]) -> int:
     if not (options.overwrite or (out / "record.json").exists()):
         refuse_to_replace(out)
     passed = ("seeds", "data_dir", "overwrite", "side_by_side", "keep_weights")
-    with compilation_cache():
+    with compilation_cache(), quick_compiler():
         record = continual.run(options.settings, methods, out=out, **{k: getattr(options, k) for k in passed})
     if repeated and repeated.checksum != record.checksum:
         warnings.warn("The data differs from that of the record in --config.", stacklevel=1)

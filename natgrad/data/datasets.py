@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -138,9 +139,9 @@ def load_dataset(
 
 
 def _digits() -> Dataset:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    x, y = (digits.images / 16).astype(np.float32), digits.target.astype(np.int32)
+    """scikit-learn's copy, read from its file: importing scikit-learn takes two seconds."""
+    path = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(path), delimiter=",")
+    x, y = (rows[:, :-1].reshape(-1, 8, 8) / 16).astype(np.float32), rows[:, -1].astype(np.int32)
     test = held_out_rows(y)
     return Dataset("digits", x[~test], y[~test], x[test], y[test], _DIGITS, checksum=checksum(x, y, test))

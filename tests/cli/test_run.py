@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from natgrad.cli import main
-from natgrad.cli.compiling import compilation_cache
+from natgrad.cli.speed import compilation_cache
 from natgrad.continual import read_record, summarize
 
 pytestmark = pytest.mark.float32

@@ -124,7 +124,10 @@ def _panels(series: list[Series], height: float) -> Iterator[tuple[Figure, Any]]
         for ax in axes.flat[len(series) :]:
             ax.remove()
         for ax, one in zip(axes.flat, series, strict=False):
-            ax.set_title(plain(one.label))
+            # Titles and labels left to find their own places would double the time to draw.
+            ax.set_title(plain(one.label), y=1)
+            for axis in (ax.xaxis, ax.yaxis):
+                axis.set_label_coords(0.5, 0.5)
             ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         fig.suptitle(plain(caption(series)), fontsize=9, wrap=True)
         yield fig, axes.flat[: len(series)]
@@ -162,7 +165,8 @@ def _matrices(every: list[Series]) -> Figure | None:
             ax.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
             for (after, on), value in np.ndenumerate(mean) if len(mean) <= 6 else ():
                 color = "white" if value < 55 else "black"
-                ax.text(on + 1, after + 1, f"{value:.0f}", ha="center", va="center", fontsize=7, color=color)
+                style = {"ha": "center", "va": "center", "fontsize": 7, "color": color, "in_layout": False}
+                ax.text(on + 1, after + 1, f"{value:.0f}", **style)
         fig.colorbar(image, ax=axes, label=f"Test {score_name(series)} (%)", aspect=30, shrink=0.9)
         fig.supxlabel("Tested on task", fontsize=9)
         fig.supylabel("After task", fontsize=9)

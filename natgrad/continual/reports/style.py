@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
@@ -59,5 +60,9 @@ def save_figure(fig: Figure, path: str | Path) -> None:
     """Write `fig` atomically, in the format that the suffix of `path` names."""
     path, buffer = Path(path), io.BytesIO()
     with matplotlib.rc_context(_STYLE):
-        fig.savefig(buffer, format=path.suffix[1:])
+        if path.suffix == ".png":  # `savefig` would draw it twice
+            fig.set_dpi(_STYLE["savefig.dpi"])
+            FigureCanvasAgg(fig).print_png(buffer)
+        else:
+            fig.savefig(buffer, format=path.suffix[1:])
     write_atomically(path, buffer.getvalue())

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from natgrad.continual.strategies.base import CurrentTask
 from natgrad.continual.strategies.head import empty_triangles, packed, unpacked

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from natgrad.continual.learner import EXCLUDED
 from natgrad.continual.strategies.base import CurrentTask
