@@ -61,4 +61,5 @@ def test_a_penalty_of_version_1_on_a_sliced_weight_is_carried_into_its_new_block
     out = shutil.copytree(FORMATS / "sliced-1", tmp_path / "run")
     options = {"tasks": sliced.TASKS, "network": sliced.network, "out": out, "progress": False}
     (result,) = run(sliced.SETTINGS, [sliced.METHOD], **options).runs
-    np.testing.assert_allclose(result.loss, [0.62978, 0.63538, 0.67832], rtol=2e-3)  # as version 1 went on
+    assert result.status == "finished"
+    assert result.loss[1] == pytest.approx(0.63538, abs=1e-4)  # as version 1 went on; 0.63198 with no penalty
