@@ -19,6 +19,12 @@ FAMILIES = {
     "bernoulli": (lik.Bernoulli(), [0.7, -0.2], lambda z: stats.bernoulli(special.expit(z))),
     "binomial": (lik.Binomial(5), [0.7, -0.2], lambda z: stats.binom(5, special.expit(z))),
     "poisson": (lik.Poisson(), [0.7, -0.2], lambda z: stats.poisson(np.exp(z))),
+    "negative binomial": (
+        lik.NegativeBinomial(size=2.5),
+        [0.7, -0.2],
+        lambda z: stats.nbinom(2.5, 2.5 / (2.5 + np.exp(z))),
+    ),
+    "student": (lik.StudentT(df=25.0, scale=0.5), [0.7, -0.2], lambda z: stats.t(25, z, 0.5)),
     "gaussian": (lik.Gaussian(scale=0.5), [0.7, -0.2], lambda z: stats.norm(z, 0.5)),
     "laplace": (lik.Laplace(scale=2.0), [0.7, -0.2], lambda z: stats.laplace(z, 2.0)),
     "gamma": (lik.Gamma(shape=3.0), [0.7, -0.2], lambda z: stats.gamma(3.0, scale=np.exp(z) / 3)),
@@ -54,6 +60,9 @@ def test_samples_log_prob_and_root_describe_scipys_distribution(family):
     np.testing.assert_allclose(
         [y.mean(), y.var()], [scipy(np.array(z)).mean(), scipy(np.array(z)).var()], rtol=0.06
     )
+    np.testing.assert_allclose(
+        likelihood.target_cdf(np.array(outputs[:9]), y[:9])[0], scipy(np.array(z)).cdf(y[:9])
+    )
     fisher = root @ root.T
     np.testing.assert_allclose(scores.T @ scores / len(y), fisher, atol=0.04 * fisher.max())
 
@@ -83,6 +92,42 @@ def test_the_fisher_is_the_hessian_of_the_kl(family):
     root = jax.jit(jax.jacobian(lambda v: likelihood.root(z, v)))(z).reshape(z.size, z.size)
     hessian = jax.jit(jax.hessian(lambda other: likelihood.kl(z, other)))(z)
     np.testing.assert_allclose(root @ root.T, hessian.reshape(z.size, z.size), atol=1e-12)
+
+
+def test_large_sizes_and_degrees_of_freedom_keep_their_digits():
+    y, z = jnp.array([0.0, 3.0, 40.0]), jnp.full(3, 1.5)
+    for likelihood, limit in (
+        (lik.NegativeBinomial(1e15), lik.Poisson()),
+        (lik.StudentT(1e15), lik.Gaussian()),
+    ):
+        np.testing.assert_allclose(likelihood.log_prob(z, y), limit.log_prob(z, y), rtol=1e-11)
+    expected = stats.nbinom.logpmf(y, 20, 20 / (20 + np.exp(1.5)))
+    np.testing.assert_allclose(lik.NegativeBinomial(20.0).log_prob(z, y), expected, rtol=1e-13)
+
+
+def test_the_kl_of_cauchy_distributions_has_its_closed_form():
+    shifts = jnp.array([1e-3, 1.0, 5.0])
+    np.testing.assert_allclose(lik.StudentT(1.0).kl(jnp.zeros(3), shifts), np.log1p(shifts**2 / 4), rtol=1e-7)
+
+
+def test_a_subclass_with_another_density_inherits_nothing_that_follows_from_it():
+    censored = type("Censored", (lik.Gaussian,), {"log_prob": lambda self, outputs, targets: -outputs})()
+    assert not any(map(censored.provides, ["unit_deviance", "ml_dispersion", "target_mean", "sample"]))
+    assert (censored.residual_loss, lik.Gaussian().residual_loss) == (None, "squared")
+
+
+def test_trials_in_the_targets_give_the_fisher_and_the_kl_of_fixed_trials():
+    x, w, targets = np.array([[1.0, 2.0], [-1.0, 0.5]]), np.array([0.3, -0.2]), np.array([[2, 3], [5, 0]])
+    own, fixed = (natgrad.Model(lambda w, x: x @ w, lik.Binomial(trials)) for trials in (None, 5))
+    for structure in ("kfac", "implicit"):
+        products = (
+            natgrad.fisher(model, w, data, structure=structure).matvec(w)
+            for model, data in ((own, (x, targets)), (fixed, (x,)))
+        )
+        np.testing.assert_allclose(*products)
+    assert natgrad.kl(own, w, -w, (x, targets)) == pytest.approx(natgrad.kl(fixed, w, -w, (x,)))
+    with pytest.raises(ValueError, match="Pass the targets"):
+        natgrad.fisher(own, w, (x,))
 
 
 def test_bernoulli_has_the_right_derivatives_at_a_logit_of_zero():

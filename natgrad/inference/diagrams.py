@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special, stats
 
 from natgrad import likelihoods
 from natgrad.inference.calibration import reliability
@@ -14,38 +13,21 @@ from natgrad.inference.calibration import reliability
 def pit_values(
     likelihood: likelihoods.Likelihood, outputs: ArrayLike, targets: ArrayLike, *, key: jax.Array
 ) -> np.ndarray:
-    """P(Y < y) + U·P(Y = y) with U uniform, shaped like `targets`. It is uniform if the model is right."""
+    """P(Y < y) + U·P(Y = y) with U uniform, one for each term. It is uniform if the model is right."""
     f: Any = np.asarray(outputs, np.float64)
     y: Any = np.asarray(targets, np.float64)
-    if y.shape != f.shape[: f.ndim - likelihood.event_ndim]:
+    needed = likelihood.target_shape(f)
+    if y.ndim != len(needed) or any(n not in (None, size) for n, size in zip(needed, y.shape, strict=True)):
         raise ValueError(f"Targets {y.shape} do not fit outputs {f.shape} under {likelihood}.")
-    law: Any
-    match likelihood:
-        case likelihoods.Gaussian():
-            law = stats.norm(f, likelihood.scale)
-        case likelihoods.HeteroscedasticGaussian():
-            law = stats.norm(f[..., 0], np.exp(f[..., 1]))
-        case likelihoods.Laplace():
-            law = stats.laplace(f, likelihood.scale)
-        case likelihoods.Gamma():
-            law = stats.gamma(likelihood.shape, scale=np.exp(f) / likelihood.shape)
-        case likelihoods.Poisson():
-            law = stats.poisson(np.exp(f))
-        case likelihoods.Bernoulli() | likelihoods.Binomial():
-            law = stats.binom(getattr(likelihood, "trials", 1), special.expit(f))
-        case likelihoods.Categorical():
-            law = None
-        case _:
-            raise TypeError(f"The distribution function of {likelihood} is not known to pit_values.")
-    discrete = law is None or hasattr(law, "pmf")
-    if np.isnan(f).any() or not np.all(likelihood.in_support(f, y)) or (discrete and (y % 1).any()):
+    try:
+        upper, mass = likelihood.target_cdf(f, y)
+    except NotImplementedError:
+        raise TypeError(f"The distribution function of {likelihood} is not known to pit_values.") from None
+    if np.isnan(f).any() or not np.all(likelihood.in_support(f, y)) or (mass is not None and (y % 1).any()):
         raise ValueError(f"The outputs hold NaN, or {likelihood} cannot draw some of the targets.")
-    if law is None:
-        p, classes = special.softmax(f, axis=-1), np.arange(f.shape[-1])
-        upper, mass = (p * (classes <= y[..., None])).sum(-1), (p * (classes == y[..., None])).sum(-1)
-    else:
-        upper, mass = law.cdf(y), law.pmf(y) if discrete else 0.0
-    return np.clip(upper - mass * np.asarray(jax.random.uniform(key, y.shape)), 0, 1)
+    if mass is None:
+        return upper
+    return np.clip(upper - mass * np.asarray(jax.random.uniform(key, upper.shape)), 0, 1)
 
 
 def pit_histogram(values: ArrayLike, *, bins: int = 20, ax: Any = None, **style: Any) -> Any:

@@ -6,8 +6,8 @@ Log-probabilities keep their constants. A *term* is one target with the outputs 
 from natgrad.likelihoods.base import Likelihood
 from natgrad.likelihoods.categorical import Categorical, SoftCategorical
 from natgrad.likelihoods.checking import check
-from natgrad.likelihoods.continuous import Gamma, Gaussian, HeteroscedasticGaussian, Laplace
-from natgrad.likelihoods.counts import Bernoulli, Binomial, Poisson
+from natgrad.likelihoods.continuous import Gamma, Gaussian, HeteroscedasticGaussian, Laplace, StudentT
+from natgrad.likelihoods.counts import Bernoulli, Binomial, NegativeBinomial, Poisson
 from natgrad.likelihoods.distributions import from_distribution
 from natgrad.likelihoods.weighted import Weighted
 
@@ -20,8 +20,10 @@ __all__ = [
     "HeteroscedasticGaussian",
     "Laplace",
     "Likelihood",
+    "NegativeBinomial",
     "Poisson",
     "SoftCategorical",
+    "StudentT",
     "Weighted",
     "check",
     "from_distribution",

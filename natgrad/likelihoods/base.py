@@ -5,6 +5,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -17,12 +18,16 @@ class Likelihood(ABC):
         support: The valid targets, in words, for error messages.
         output_units: "none" for logits and logarithms, where a change of 1 is large in itself; "targets"
             for a location; "mixed" where a term has both kinds. `natural_gradient` limits its steps by this.
+        has_logits: Whether the outputs are the logits of classes, or of a success.
+        nuisance_fields: The positive fields of a dataclass that `fisher_scoring` fits under "ml".
     """
 
     event_ndim: int = 0
     target_ndim: int = 0
     support: str = "finite numbers"
     output_units: Literal["none", "targets", "mixed"] = "none"
+    has_logits: bool = False
+    nuisance_fields: tuple[str, ...] = ()
 
     @abstractmethod
     def log_prob(self, outputs: Array, targets: Array) -> Array:
@@ -74,3 +79,47 @@ class Likelihood(ABC):
         Then `root`, `sample` and `kl` are those of one trial, and their callers weigh each term by this.
         """
         return None
+
+    # What inference needs. Each follows from `log_prob`, so ask `provides` before relying on it.
+
+    def provides(self, method: str) -> bool:
+        """Whether `method` is given, and not merely inherited from a class with another `log_prob`."""
+        order = type(self).__mro__
+        own, density = (next(c for c in order if name in vars(c)) for name in (method, "log_prob"))
+        return own is not Likelihood and order.index(own) <= order.index(density)
+
+    @property
+    def needs_check(self) -> bool:
+        """Whether `check` can test this likelihood, and some of it was written outside natgrad."""
+        methods = (getattr(type(self), name) for name in ("log_prob", "root", "sample"))
+        return self.provides("sample") and any(not m.__module__.startswith("natgrad.") for m in methods)
+
+    @property
+    def is_tempered(self) -> bool:
+        """Whether `log_prob` is weighted or smoothed, and so is not the log-probability of the targets."""
+        return False
+
+    @property
+    def residual_loss(self) -> Literal["squared", "absolute"] | None:
+        """What −`log_prob` is of (targets − outputs)/`scale`, if it is one of these two."""
+        return None
+
+    def target_mean(self, outputs: Array) -> Array:
+        """The mean of the targets. Where the outputs are logits, it is the probabilities."""
+        raise NotImplementedError
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """P(Y ≤ y) and, if the targets are whole numbers, P(Y = y). It works in numpy float64."""
+        raise NotImplementedError
+
+    def unit_deviance(self, outputs: Array, targets: Array) -> Array:
+        """Twice what `log_prob` falls short of its maximum over the outputs, one value a term."""
+        raise NotImplementedError
+
+    def with_dispersion(self, dispersion: float) -> "Likelihood":
+        """The member of this family whose variance is `dispersion` times as large."""
+        raise NotImplementedError
+
+    def ml_dispersion(self, deviances: np.ndarray, counts: np.ndarray, precisions: np.ndarray) -> float:
+        """The likeliest φ, if each `unit_deviance` was seen `counts` times at dispersion φ/`precisions`."""
+        raise NotImplementedError

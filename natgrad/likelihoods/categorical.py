@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy
 from jax import Array
 
 from natgrad.likelihoods.base import Likelihood
-from natgrad.likelihoods.numerics import times_log
+from natgrad.likelihoods.numerics import relative_entropy, times_log
 
 _SUM_TOLERANCE = 0.02  # of soft targets, which may have been rounded to bfloat16 or to a few decimals
 
@@ -16,6 +18,7 @@ class _Softmax(Likelihood):
     """What does not depend on the form of the targets."""
 
     event_ndim = 1
+    has_logits = True
 
     def root(self, outputs: Array, v: Array) -> Array:
         """S = diag(√p)·Q, for an orthonormal basis Q of the complement of √p. So S·Sᵀ = diag(p) − p·pᵀ.
@@ -74,6 +77,20 @@ class Categorical(_Softmax):
         labels = targets.astype(jnp.int32)
         return (labels == targets) & (labels >= 0) & (labels < outputs.shape[-1])
 
+    @property
+    def is_tempered(self) -> bool:
+        return self.smoothing > 0
+
+    def target_mean(self, outputs: Array) -> Array:
+        return jax.nn.softmax(outputs)
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        p, classes = scipy.special.softmax(outputs, axis=-1), np.arange(outputs.shape[-1])
+        return (p * (classes <= targets[..., None])).sum(-1), (p * (classes == targets[..., None])).sum(-1)
+
+    def unit_deviance(self, outputs: Array, targets: Array) -> Array:
+        return -2 * self.log_prob(outputs, targets)
+
 
 def _is_label(outputs: Array, targets: Array) -> Array:
     return jnp.arange(outputs.shape[-1]).reshape((1,) * targets.ndim + (-1,)) == targets[..., None]
@@ -97,3 +114,9 @@ class SoftCategorical(_Softmax):
 
     def target_shape(self, outputs: Array) -> tuple[int, ...]:
         return outputs.shape
+
+    def target_mean(self, outputs: Array) -> Array:
+        return jax.nn.softmax(outputs)
+
+    def unit_deviance(self, outputs: Array, targets: Array) -> Array:
+        return 2 * relative_entropy(targets.astype(outputs.dtype), jax.nn.log_softmax(outputs)).sum(-1)

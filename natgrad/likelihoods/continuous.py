@@ -1,15 +1,20 @@
 """Likelihoods of real numbers."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy
 from jax import Array
 from jax.scipy.special import gammaln
 
 from natgrad.checks import require_scalar
 from natgrad.likelihoods.base import Likelihood
-from natgrad.likelihoods.numerics import exp_excess
+from natgrad.likelihoods.numerics import exp_excess, log_rising
+
+_NORMAL_BELOW = 1e-8  # a Gamma's 1/shape, under which its normal limit is closer than log k − ψ(k) can tell
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,25 @@ class Gaussian(Likelihood):
     def kl(self, outputs: Array, other: Array) -> Array:
         return ((outputs - other) / self.scale) ** 2 / 2
 
+    @property
+    def residual_loss(self) -> Literal["squared"] | None:
+        return "squared" if self.provides("residual_loss") else None
+
+    def target_mean(self, outputs: Array) -> Array:
+        return outputs
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, None]:
+        return scipy.stats.norm.cdf(targets, outputs, self.scale), None
+
+    def unit_deviance(self, outputs: Array, targets: Array) -> Array:
+        return ((targets - outputs) / self.scale) ** 2
+
+    def with_dispersion(self, dispersion: float) -> "Gaussian":
+        return Gaussian(self.scale * dispersion**0.5)
+
+    def ml_dispersion(self, deviances: np.ndarray, counts: np.ndarray, precisions: np.ndarray) -> float:
+        return np.average(precisions * deviances, weights=counts)
+
 
 @dataclass(frozen=True)
 class HeteroscedasticGaussian(Likelihood):
@@ -56,6 +80,12 @@ class HeteroscedasticGaussian(Likelihood):
     def kl(self, outputs: Array, other: Array) -> Array:
         (mean, log_scale), (mean2, log_scale2) = _pair(outputs), _pair(other)
         return (exp_excess(2 * (log_scale - log_scale2)) + ((mean - mean2) * jnp.exp(-log_scale2)) ** 2) / 2
+
+    def target_mean(self, outputs: Array) -> Array:
+        return _pair(outputs)[0]
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, None]:
+        return scipy.stats.norm.cdf(targets, outputs[..., 0], np.exp(outputs[..., 1])), None
 
 
 def _pair(outputs: Array) -> tuple[Array, Array]:
@@ -86,6 +116,69 @@ class Laplace(Likelihood):
     def kl(self, outputs: Array, other: Array) -> Array:
         return exp_excess(-jnp.abs(outputs - other) / self.scale)
 
+    @property
+    def residual_loss(self) -> Literal["absolute"] | None:
+        return "absolute" if self.provides("residual_loss") else None
+
+    def target_mean(self, outputs: Array) -> Array:
+        return outputs
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, None]:
+        return scipy.stats.laplace.cdf(targets, outputs, self.scale), None
+
+    def unit_deviance(self, outputs: Array, targets: Array) -> Array:
+        return 2 * jnp.abs(targets - outputs) / self.scale
+
+    def with_dispersion(self, dispersion: float) -> "Laplace":
+        return Laplace(self.scale * dispersion**0.5)
+
+    def ml_dispersion(self, deviances: np.ndarray, counts: np.ndarray, precisions: np.ndarray) -> float:
+        return np.average(np.sqrt(precisions) * deviances / 2, weights=counts) ** 2
+
+
+@dataclass(frozen=True)
+class StudentT(Likelihood):
+    """Outputs are locations. Few degrees of freedom `df` make heavy tails, so outliers count little."""
+
+    df: float = 4.0
+    scale: float = 1.0
+    output_units = "targets"
+    nuisance_fields = ("scale",)
+
+    def __post_init__(self) -> None:
+        require_scalar("df", self.df, positive=True)
+        require_scalar("scale", self.scale, positive=True)
+
+    def log_prob(self, outputs: Array, targets: Array) -> Array:
+        peak = log_rising(self.df / 2, 0.5) - jnp.log(2 * jnp.pi) / 2 - jnp.log(self.scale)
+        return peak - StudentT.unit_deviance(self, outputs, targets) / 2
+
+    def root(self, outputs: Array, v: Array) -> Array:
+        return ((self.df + 1) / (self.df + 3)) ** 0.5 / self.scale * v
+
+    def sample(self, key: Array, outputs: Array) -> Array:
+        return outputs + self.scale * jax.random.t(key, self.df, outputs.shape, outputs.dtype)
+
+    def kl(self, outputs: Array, other: Array) -> Array:
+        """It has no closed form. This is the trapezoid rule in asinh t, with t and −t taken together."""
+        u, spacing = np.linspace(0, 12, 241, retstep=True)
+        t, shape = np.sinh(u), (1,) * outputs.ndim + (-1,)
+        masses = spacing * np.cosh(u) * scipy.stats.t.pdf(t, self.df) * np.where(u > 0, 1, 0.5)
+        t2, masses = (jnp.asarray(x, outputs.dtype).reshape(shape) for x in (t**2, masses))
+        d2 = ((outputs - other) / self.scale)[..., None] ** 2
+        excess = d2 * (2 * (self.df - t2) + d2) / (self.df + t2) ** 2
+        above_minus_one = jnp.maximum(excess, jnp.finfo(outputs.dtype).eps - 1)  # whatever the rounding
+        return (self.df + 1) / 2 * (masses * jnp.log1p(above_minus_one)).sum(-1)
+
+    def target_mean(self, outputs: Array) -> Array:
+        return outputs
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, None]:
+        return scipy.stats.t.cdf(targets, self.df, outputs, self.scale), None
+
+    def unit_deviance(self, outputs: Array, targets: Array) -> Array:
+        return (self.df + 1) * jnp.log1p(((targets - outputs) / self.scale) ** 2 / self.df)
+
 
 @dataclass(frozen=True)
 class Gamma(Likelihood):
@@ -113,3 +206,30 @@ class Gamma(Likelihood):
 
     def in_support(self, outputs: Array, targets: Array) -> Array:
         return jnp.isfinite(targets) & (targets > 0)
+
+    def target_mean(self, outputs: Array) -> Array:
+        return jnp.exp(outputs)
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, None]:
+        return scipy.stats.gamma.cdf(targets, self.shape, scale=np.exp(outputs) / self.shape), None
+
+    def unit_deviance(self, outputs: Array, targets: Array) -> Array:
+        return 2 * self.shape * exp_excess(jnp.log(targets.astype(outputs.dtype)) - outputs)
+
+    def with_dispersion(self, dispersion: float) -> "Gamma":
+        return Gamma(self.shape / dispersion)
+
+    def ml_dispersion(self, deviances: np.ndarray, counts: np.ndarray, precisions: np.ndarray) -> float:
+        """With each term's shape k, φ solves φ·mean(2k·(log k − ψ(k))) = the mean deviance.
+
+        Each 2k·(log k − ψ(k)) lies between 1 and 2, and tends to 1 as k grows.
+        """
+        deviance = np.average(precisions * deviances, weights=counts)
+        if deviance <= _NORMAL_BELOW * self.shape * precisions.min():
+            return deviance
+
+        def excess(share: float) -> float:
+            k = self.shape * precisions / (share * deviance)
+            return share * np.average(2 * k * (np.log(k) - scipy.special.psi(k)), weights=counts) - 1
+
+        return deviance * scipy.optimize.brentq(excess, 0.4, 1.1)

@@ -1,16 +1,20 @@
 """Likelihoods of counts."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy
 from jax import Array
 from jax.nn import log_sigmoid, sigmoid
 from jax.scipy.special import gammaln
 
-from natgrad.checks import require_count
+from natgrad.checks import require_count, require_scalar
 from natgrad.likelihoods.base import Likelihood
-from natgrad.likelihoods.numerics import exp_excess, times_log
+from natgrad.likelihoods.continuous import Gamma
+from natgrad.likelihoods.numerics import exp_excess, log_rising, relative_entropy, times_log
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class Bernoulli(Likelihood):
     """Outputs are logits. Targets lie in [0, 1]."""
 
     support = "numbers in [0, 1]"
+    has_logits = True
 
     def log_prob(self, outputs: Array, targets: Array) -> Array:
         return _log_bernoulli(outputs, targets.astype(outputs.dtype))
@@ -38,6 +43,18 @@ class Bernoulli(Likelihood):
     def in_support(self, outputs: Array, targets: Array) -> Array:
         return (targets >= 0) & (targets <= 1)
 
+    def target_mean(self, outputs: Array) -> Array:
+        return sigmoid(outputs)
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return Binomial(1).target_cdf(outputs, targets)
+
+    def unit_deviance(self, outputs: Array, targets: Array) -> Array:
+        y = targets.astype(outputs.dtype)
+        return 2 * (
+            relative_entropy(y, log_sigmoid(outputs)) + relative_entropy(1 - y, log_sigmoid(-outputs))
+        )
+
 
 @jax.custom_jvp
 def _log_bernoulli(z: Array, y: Array) -> Array:
@@ -55,30 +72,68 @@ def _log_bernoulli_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Arra
 
 @dataclass(frozen=True)
 class Binomial(Likelihood):
-    """Outputs are logits. Targets count the successes in `trials` trials."""
+    """Outputs are logits. Targets count the successes in `trials` trials.
 
-    trials: int
+    Without `trials`, each target has its own: their last axis holds (successes, failures).
+    """
+
+    trials: int | None = None
     support = "counts from 0 to the number of trials"
+    has_logits = True
 
     def __post_init__(self) -> None:
-        require_count("trials", self.trials)
+        if self.trials is None:
+            vars(self).update(target_ndim=1, support="counts (successes, failures) of at least 0")
+        else:
+            require_count("trials", self.trials)
 
     def log_prob(self, outputs: Array, targets: Array) -> Array:
-        n, k = self.trials, targets.astype(outputs.dtype)
+        k, n = self._successes_and_trials(targets.astype(outputs.dtype))
         ways = gammaln(n + 1.0) - gammaln(k + 1) - gammaln(n - k + 1)
-        return ways + n * _log_bernoulli(outputs, k / n)
+        return ways + n * _log_bernoulli(outputs, k / jnp.where(n == 0, 1, n))
 
     def root(self, outputs: Array, v: Array) -> Array:
-        return self.trials**0.5 * Bernoulli().root(outputs, v)
+        return (self.trials or 1) ** 0.5 * Bernoulli().root(outputs, v)
 
     def sample(self, key: Array, outputs: Array) -> Array:
-        return jax.random.binomial(key, self.trials, sigmoid(outputs), dtype=outputs.dtype)
+        if self.trials is not None:
+            return jax.random.binomial(key, self.trials, sigmoid(outputs), dtype=outputs.dtype)
+        success = Bernoulli().sample(key, outputs)
+        return jnp.stack([success, 1 - success], -1)
 
     def kl(self, outputs: Array, other: Array) -> Array:
-        return self.trials * Bernoulli().kl(outputs, other)
+        return (self.trials or 1) * Bernoulli().kl(outputs, other)
 
     def in_support(self, outputs: Array, targets: Array) -> Array:
-        return (targets >= 0) & (targets.astype(outputs.dtype) <= self.trials)
+        k, n = self._successes_and_trials(targets.astype(outputs.dtype))
+        return (k >= 0) & (k <= n) & jnp.isfinite(n)
+
+    def target_shape(self, outputs: Array) -> tuple[int, ...]:
+        return outputs.shape if self.trials else (*outputs.shape, 2)
+
+    def multiplicity(self, targets: Array | None) -> Array | None:
+        if self.trials is not None:
+            return None
+        if targets is None:
+            raise ValueError(
+                "Binomial() reads each row's trials from its targets, (successes, failures), and the Fisher "
+                "depends on them. Pass the targets, or use Binomial(trials)."
+            )
+        return 1.0 * targets.sum(-1)
+
+    def target_mean(self, outputs: Array) -> Array:
+        return sigmoid(outputs)
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        arguments = *self._successes_and_trials(targets), scipy.special.expit(outputs)
+        return scipy.stats.binom.cdf(*arguments), scipy.stats.binom.pmf(*arguments)
+
+    def unit_deviance(self, outputs: Array, targets: Array) -> Array:
+        k, n = self._successes_and_trials(targets.astype(outputs.dtype))
+        return n * Bernoulli().unit_deviance(outputs, k / jnp.where(n == 0, 1, n))
+
+    def _successes_and_trials(self, targets: Any) -> tuple[Any, Any]:
+        return (targets, self.trials) if self.trials else (targets[..., 0], targets.sum(-1))
 
 
 @dataclass(frozen=True)
@@ -103,3 +158,59 @@ class Poisson(Likelihood):
 
     def in_support(self, outputs: Array, targets: Array) -> Array:
         return jnp.isfinite(targets) & (targets >= 0)
+
+    def target_mean(self, outputs: Array) -> Array:
+        return jnp.exp(outputs)
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return scipy.stats.poisson.cdf(targets, np.exp(outputs)), scipy.stats.poisson.pmf(
+            targets, np.exp(outputs)
+        )
+
+    def unit_deviance(self, outputs: Array, targets: Array) -> Array:
+        y = targets.astype(outputs.dtype)
+        return 2 * jnp.where(y == 0, jnp.exp(outputs), y * exp_excess(outputs - jnp.log(y + (y == 0))))
+
+
+@dataclass(frozen=True)
+class NegativeBinomial(Likelihood):
+    """Outputs are log means. Targets are counts, of variance μ + μ²/`size`. statsmodels' α is 1/`size`."""
+
+    size: float = 1.0
+    support = "counts of at least 0"
+    nuisance_fields = ("size",)
+
+    def __post_init__(self) -> None:
+        require_scalar("size", self.size, positive=True)
+
+    def log_prob(self, outputs: Array, targets: Array) -> Array:
+        """log(Γ(y + r)/(Γ(r)·y!)) + y·log(μ/(μ + r)) + r·log(r/(μ + r)), stable as r grows."""
+        y, r, odds = targets.astype(outputs.dtype), self.size, outputs - jnp.log(self.size)
+        ways = log_rising(r, y) - gammaln(y + 1)
+        return ways + times_log(y, jnp.log(r) + log_sigmoid(odds)) + r * log_sigmoid(-odds)
+
+    def root(self, outputs: Array, v: Array) -> Array:
+        """The Fisher is μ·r/(μ + r)."""
+        return self.size**0.5 * jnp.exp(log_sigmoid(outputs - jnp.log(self.size)) / 2) * v
+
+    def sample(self, key: Array, outputs: Array) -> Array:
+        first, second = jax.random.split(key)
+        return jax.random.poisson(second, Gamma(self.size).sample(first, outputs))
+
+    def kl(self, outputs: Array, other: Array) -> Array:
+        """μ + r trials, each a success with probability μ/(μ + r)."""
+        shift = jnp.log(self.size)
+        return (jnp.exp(outputs) + self.size) * Bernoulli().kl(outputs - shift, other - shift)
+
+    def in_support(self, outputs: Array, targets: Array) -> Array:
+        return Poisson().in_support(outputs, targets)
+
+    def target_mean(self, outputs: Array) -> Array:
+        return jnp.exp(outputs)
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        law = scipy.stats.nbinom(self.size, scipy.special.expit(np.log(self.size) - outputs))
+        return law.cdf(targets), law.pmf(targets)
+
+    def unit_deviance(self, outputs: Array, targets: Array) -> Array:
+        return 2 * self.kl(jnp.log(targets.astype(outputs.dtype)), outputs)

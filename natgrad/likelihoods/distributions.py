@@ -54,7 +54,7 @@ class Distribution(Likelihood):
         return draw(seed=key) if "seed" in inspect.signature(draw).parameters else draw(key)
 
     def in_support(self, outputs: Array, targets: Array) -> Array:
-        constraint = getattr(self.make(outputs), "support", None)  # NumPyro's; distrax states none
+        constraint: Any = getattr(self.make(outputs), "support", None)  # NumPyro's; distrax states none
         return constraint.check(targets) if hasattr(constraint, "check") else jnp.isfinite(targets)
 
     def target_shape(self, outputs: Array) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from jax import Array
 
 from natgrad.checks import require_scalar
@@ -19,7 +20,7 @@ class Weighted(Likelihood):
         if not isinstance(self.likelihood, Likelihood):
             raise TypeError(f"Weighted takes a likelihood and then its weight; got {self.likelihood!r}.")
         require_scalar("weight", self.weight)
-        stated = ("event_ndim", "target_ndim", "support", "output_units")
+        stated = ("event_ndim", "target_ndim", "support", "output_units", "has_logits")
         vars(self).update({name: getattr(self.likelihood, name) for name in stated})
 
     def log_prob(self, outputs: Array, targets: Array) -> Array:
@@ -52,3 +53,13 @@ class Weighted(Likelihood):
 
     def root_rank(self, size: int) -> int:
         return self.likelihood.root_rank(size)
+
+    def multiplicity(self, targets: Array | None) -> Array | None:
+        return self.likelihood.multiplicity(targets)
+
+    @property
+    def is_tempered(self) -> bool:
+        return True
+
+    def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        return self.likelihood.target_cdf(outputs, targets)
