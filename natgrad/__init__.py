@@ -5,6 +5,8 @@ from natgrad.estimation.fisher import fisher
 from natgrad.estimation.plan import explain
 from natgrad.ewc import EWC
 from natgrad.inference import fisher_scoring, fit_temperature, posterior
+from natgrad.influence import influence, self_influence
+from natgrad.merging import merge
 from natgrad.model import Batch, Composite, Model, kl
 from natgrad.optimizer.kfac import kfac
 from natgrad.optimizer.proximal import proximal
@@ -23,14 +25,17 @@ __all__ = [
     "fisher_scoring",
     "fit_temperature",
     "inference",
+    "influence",
     "kfac",
     "kl",
     "likelihoods",
     "load",
+    "merge",
     "natural_gradient",
     "operators",
     "posterior",
     "proximal",
     "save",
     "scale_by_fisher",
+    "self_influence",
 ]

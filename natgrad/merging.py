@@ -1,0 +1,120 @@
+"""Merge models by multiplying their Laplace posteriors. It is EWC with no training."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.sparse.linalg import cg
+
+from natgrad.checks import PyTree, Scalar, all_finite, guard, is_float, require_scalar
+from natgrad.estimation.inverse import in_eigenbasis
+from natgrad.operators import Dense, Diagonal, Operator, Sum
+from natgrad.operators.kronecker import BlockDiagonal
+from natgrad.operators.pytrees import precise
+from natgrad.operators.space import Space, ravel, working_dtype
+
+# Of the residual, by the precision of the result. The error is up to λmax/damping times larger.
+_TOLERANCE = {"float32": 1e-9, "float64": 1e-13}
+_ACCEPTED = 1e3  # times the tolerance: the true residual drifts above the one that the iteration tracks
+_MAX_ITERATIONS = 10_000
+_UNSOLVED = "The sum of the Fishers is singular, or too ill-conditioned at this damping. Raise the damping."
+
+
+def merge(params: Sequence[PyTree], fishers: Sequence[Operator], *, damping: Scalar = 1e-6) -> PyTree:
+    """The θ that minimises Σ (θ − θᵢ)ᵀ(Fᵢ + damping·I)(θ − θᵢ).
+
+    Each task counts alike. To count each by its examples, as a joint fit does, pass `F.count * F`.
+
+    Args:
+        params: The θᵢ, all of one shape. Networks should be fine-tuned from one start.
+        fishers: The Fᵢ, each at its θᵢ and of any structure.
+        damping: Directions in which every Fisher is well below it get the plain average.
+    """
+    _require_tasks(params, fishers)
+    require_scalar("damping", damping)
+    space = fishers[0].space
+    points = [space.unflatten(space.flatten(p)) for p in params]
+    points = guard(points, {"The parameters hold NaN or infinity.": ~all_finite(points)})
+    points = guard(points, _integer_faults(space, params))
+    leaves, tree = jax.tree.flatten(params[0])
+    dtypes = [jnp.result_type(x) for x in leaves]
+    if all(isinstance(term, Dense | Diagonal | BlockDiagonal) for f in fishers for term in _terms(f)):
+        tolerance = _TOLERANCE[working_dtype(params[0]).name]
+        with jax.enable_x64(True):  # in float32, the rounding of F·θ would swamp a small damping
+            merged = _cast(guard(*_explicit(points, list(fishers), damping, tolerance)), dtypes)
+    else:
+        mean, pull = _mean_and_pull(points, fishers)
+        step = functools.reduce(operator.add, fishers).solve(pull, len(fishers) * damping)
+        merged = _cast(jax.tree.map(jnp.add, mean, step), dtypes)
+    return jax.tree.unflatten(
+        tree, [new if is_float(x) else x for x, new in zip(leaves, merged, strict=True)]
+    )
+
+
+def _mean_and_pull(points: Sequence[PyTree], fishers: Sequence[Operator]) -> tuple[PyTree, PyTree]:
+    """The average θ̄ of k points, and the b for which the merge is θ̄ + (Σ Fᵢ + k·damping·I)⁻¹·b."""
+    mean = jax.tree.map(lambda *x: sum(x) / len(x), *points)
+    pulls = [f.matvec(jax.tree.map(jnp.subtract, p, mean)) for p, f in zip(points, fishers, strict=True)]
+    return mean, jax.tree.map(lambda *x: sum(x), *pulls)
+
+
+@jax.jit
+@precise
+def _explicit(
+    points: list, fishers: list, damping: Scalar, tolerance: float
+) -> tuple[PyTree, dict[str, Array]]:
+    """Conjugate gradients, preconditioned by the sum at the size of one term, which may be exact."""
+    points, fishers = jax.tree.map(lambda x: x.astype(jnp.float64), (points, fishers))
+    if any(isinstance(term, Dense) for f in fishers for term in _terms(f)):
+        fishers = [Dense(f.space, f.count, f.to_dense()) for f in fishers]
+    else:  # which also lifts the eigenvalues that rounding took below zero
+        fishers = [functools.reduce(operator.add, map(in_eigenbasis, _terms(f))) for f in fishers]
+    terms, damping = [term for f in fishers for term in _terms(f)], len(fishers) * damping
+    total, nearest = functools.reduce(operator.add, terms), functools.reduce(Operator.merge, terms)
+    mean, pull = _mean_and_pull(points, fishers)
+
+    def product(v: PyTree) -> PyTree:
+        return jax.tree.map(lambda fv, v: fv + damping * v, total.matvec(v), v)
+
+    solve = nearest.factorize(damping).solve
+    step, _ = cg(product, pull, solve(pull), tol=tolerance, maxiter=_MAX_ITERATIONS, M=solve)
+    image, target = (ravel(jax.tree.leaves(x)) for x in (product(step), pull))
+    solved = jnp.linalg.norm(image - target) <= _ACCEPTED * tolerance * jnp.linalg.norm(target)
+    return jax.tree.map(jnp.add, mean, step), {_UNSOLVED: ~solved}
+
+
+def _terms(fisher: Operator) -> tuple[Operator, ...]:
+    return fisher.terms if isinstance(fisher, Sum) else (fisher,)
+
+
+def _cast(tree: PyTree, dtypes: list[Any]) -> list[Array]:
+    pairs = zip(jax.tree.leaves(tree), dtypes, strict=True)
+    return [x.astype(dtype) if jnp.issubdtype(dtype, jnp.floating) else x for x, dtype in pairs]
+
+
+def _require_tasks(params: Any, fishers: Any) -> None:
+    if not (isinstance(params, list | tuple) and isinstance(fishers, list | tuple)):
+        raise TypeError("merge takes two lists: merge([params_a, params_b], [F_a, F_b]).")
+    if len(params) != len(fishers) or not params:
+        raise ValueError(f"merge needs one Fisher for each model; got {len(fishers)} for {len(params)}.")
+    for fisher in fishers:
+        if not isinstance(fisher, Operator):
+            raise TypeError(
+                f"merge needs operators from natgrad.fisher; got {type(fisher).__name__}. For a pytree of "
+                "diagonal values, use natgrad.operators.Diagonal.of(values)."
+            )
+        fishers[0].space.require(fisher.space)
+
+
+def _integer_faults(space: Space, params: Sequence[PyTree]) -> dict[str, Array]:
+    """Counters and indices have no Fisher, and no average either. Keys are taken from the first model."""
+    return {
+        f"params{path} holds integers that differ between the models, and so cannot be merged. Make them "
+        "equal, or keep them out of params.": (jnp.stack(leaves) != jnp.asarray(leaves[0])[None]).any()
+        for path, *leaves in zip(space.paths, *map(jax.tree.leaves, params), strict=True)
+        if jnp.issubdtype(jnp.result_type(leaves[0]), jnp.integer)
+    }
