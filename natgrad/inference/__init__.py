@@ -8,7 +8,7 @@ from natgrad.inference.calibration import (
     reliability,
 )
 from natgrad.inference.diagrams import pit_histogram, pit_values, reliability_diagram
-from natgrad.inference.fit import Fit
+from natgrad.inference.fit import Fit, likelihood_ratio
 from natgrad.inference.laplace import Posterior, posterior
 from natgrad.inference.scoring import fisher_scoring
 
@@ -20,6 +20,7 @@ __all__ = [
     "expected_calibration_error",
     "fisher_scoring",
     "fit_temperature",
+    "likelihood_ratio",
     "pit_histogram",
     "pit_values",
     "posterior",

@@ -1,36 +1,51 @@
-"""What Fisher scoring returns: the estimate with its dispersion, covariances, intervals and summary."""
+"""What Fisher scoring returns: the estimate with its covariances, tests, predictions and summary."""
 
 import dataclasses
-from typing import Any
+import pickle
+from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from scipy import optimize, special, stats
+import scipy
 
 from natgrad.checks import is_float
 from natgrad.inference import objective
-from natgrad.inference.least_absolute import smoothed_curvature
-from natgrad.likelihoods import Categorical, Gamma, Gaussian, Laplace, Likelihood
-from natgrad.model import Model
+from natgrad.inference.labels import parameter_names
+from natgrad.inference.prediction import Prediction, Predictor
+
+# Two fits at one maximum differ in log-likelihood by the rounding of a sum, relative to its size.
+LIKELIHOOD_ROUNDING = 1e-9
+
+
+class Origin(NamedTuple):
+    """What a likelihood-ratio test has to know of how a fit was made."""
+
+    data: str  # a digest of the targets and the weights
+    parameters: int  # all that were fitted, the dispersion included
+    is_quasi: bool  # the log-likelihood ignores the dispersion
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fit:
-    """A maximum-likelihood fit, in numpy float64. Errors that would mean nothing are NaN.
+    """A maximum-likelihood fit, in numpy float64. Figures that would mean nothing are NaN.
 
     Attributes:
         params: The estimate. Integer leaves are as they were given.
         covariance: φ·(nF)⁻¹, [p, p] over the floating-point leaves in `ravel_pytree` order.
-        sandwich_covariance: White's H⁻¹(Σ ggᵀ)H⁻¹, with H the observed information and g a row's score.
+        sandwich_covariance: H⁻¹(Σ ggᵀ)H⁻¹, for the observed information H and a row's or a cluster's score g.
         log_likelihood: Summed over the data, with the likelihood's scale fitted unless that is "fixed".
         dispersion: φ.
         variance: The mean squared residual under a Gaussian likelihood, else None.
         degrees_of_freedom: Of the intervals' t distribution: n − p for "pearson", else infinite.
         rank: Of F.
-        steps: How many were taken.
+        steps: How many led from the start to `params`.
         converged: Whether `params` is an isolated local maximum of the likelihood.
         message: Why not.
+        deviance: Twice the log-likelihood by which the fit falls short of a perfect one, at φ = 1.
+        aic: −2·`log_likelihood` + 2k. k counts the parameters and a fitted `size` or `df`.
+        likelihood: The model's, with whatever was fitted of it: a scale, a shape, a `size` or `df`.
+        names: Of the rows of `covariance`.
+        clusters: How many there are, if any were given. Then tests and intervals always use the sandwich.
     """
 
     params: Any
@@ -44,153 +59,157 @@ class Fit:
     steps: int
     converged: bool
     message: str
+    deviance: float = np.nan
+    aic: float = np.nan
+    likelihood: Any = None
+    names: tuple[str, ...] = ()
+    clusters: int | None = None
+    _origin: Origin | None = dataclasses.field(default=None, repr=False)
+    _predictor: Predictor | None = dataclasses.field(default=None, repr=False)
 
     @property
     def standard_errors(self) -> Any:
         """From `covariance`, shaped like `params`."""
-        return self._errors(self.covariance)
+        return self._shaped(np.sqrt(np.diag(self.covariance)), 0.0)
 
     @property
     def sandwich_errors(self) -> Any:
         """From `sandwich_covariance`, shaped like `params`. They hold even if the likelihood is wrong."""
-        return self._errors(self.sandwich_covariance)
+        return self._shaped(np.sqrt(np.diag(self.sandwich_covariance)), 0.0)
+
+    @property
+    def p_values(self) -> Any:
+        """Of two-sided Wald tests that a parameter is 0, shaped like `params`."""
+        return self._shaped(self._p_values(False), np.nan)
+
+    @property
+    def sandwich_p_values(self) -> Any:
+        """The same from the sandwich errors."""
+        return self._shaped(self._p_values(True), np.nan)
 
     def intervals(self, *, level: float = 0.95, sandwich: bool = False) -> tuple[Any, Any]:
         """The lower and the upper ends of the Wald intervals, each shaped like `params`."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level}.")
-        q = stats.t.ppf((1 + level) / 2, self.degrees_of_freedom)
-        half = q * np.sqrt(np.diag(self.sandwich_covariance if sandwich else self.covariance))
+        half = self._quantile(level) * np.sqrt(np.diag(self._covariance(sandwich)))
         theta = objective.flatten(self.params)
         return objective.unflatten(theta - half, self.params), objective.unflatten(theta + half, self.params)
 
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        context: Any = None,
+        of: Literal["mean", "outputs", "targets"] = "mean",
+        level: float = 0.95,
+        sandwich: bool = False,
+    ) -> Prediction:
+        """`(value, lower, upper)` at new inputs, by the delta method.
+
+        `of` is the targets' "mean" (a probability, where the outputs are logits), the model's "outputs", or,
+        under a Gaussian, new "targets" of weight 1, noise included. `context` defaults to that of the fit.
+        """
+        if self._predictor is None:
+            raise ValueError(
+                "This fit was pickled without its model. To keep that, define `apply` at the top of a module."
+            )
+        quantile = self._quantile(level)
+        return self._predictor(self.params, self._covariance(sandwich), quantile, inputs, context, of)
+
     def summary(self, *, level: float = 0.95, sandwich: bool = False) -> str:
-        """A table of the estimates, their errors and their intervals. `print(fit)` shows it too."""
+        """A table of the estimates, their errors, intervals and p-values. `print(fit)` shows it too."""
         errors = np.sqrt([np.diag(self.covariance), np.diag(self.sandwich_covariance)])
         ends = map(objective.flatten, self.intervals(level=level, sandwich=sandwich))
-        table = np.column_stack([objective.flatten(self.params), *errors, *ends])
-        names = _names(self.params)
+        table = np.column_stack([objective.flatten(self.params), *errors, *ends, self._p_values(sandwich)])
+        names = self.names or parameter_names(self.params)
         width = max(map(len, names))
-        header = ("estimate", "std. error", "sandwich", f"{50 - 50 * level:.6g}%", f"{50 + 50 * level:.6g}%")
+        percents = (f"{50 + side * 50 * level:.6g}%" for side in (-1, 1))
+        kind = "sandwich" if self._is_robust(sandwich) else "standard"
         lines = [
             self.message,
             f"Log-likelihood {self.log_likelihood:.10g}, dispersion {self.dispersion:.6g}.",
+            f"Deviance {self.deviance:.10g}, AIC {self.aic:.10g}, under {self.likelihood}.",
+            f"Intervals use the {kind} errors, as do p-values."
+            + (f" The sandwich is over {self.clusters} clusters." if self.clusters else ""),
+            " " * width + "".join(f"{x:>14}" for x in ("estimate", "std. error", "sandwich", *percents, "p")),
+            *(
+                n.ljust(width) + "".join(f"{v:14.6g}" for v in row)
+                for n, row in zip(names, table, strict=True)
+            ),
         ]
-        lines += [f"Intervals use the {'sandwich' if sandwich else 'standard'} errors."]
-        lines += [" " * width + "".join(f"{word:>14}" for word in header)]
-        lines += [
-            n.ljust(width) + "".join(f"{v:14.6g}" for v in row) for n, row in zip(names, table, strict=True)
-        ]
-        if len(fixed := [leaf for leaf in jax.tree.leaves(self.params) if not is_float(leaf)]):
-            lines += [f"Integer leaves held fixed: {len(fixed)}."]
+        if fixed := sum(not is_float(leaf) for leaf in jax.tree.leaves(self.params)):
+            lines += [f"Integer leaves held fixed: {fixed}."]
         return "\n".join(lines)
 
     __str__ = summary
 
-    def _errors(self, covariance: np.ndarray) -> Any:
-        errors = objective.unflatten(np.sqrt(np.diag(covariance)), self.params)
-        return jax.tree.map(lambda x: x if is_float(x) else np.zeros(np.shape(x)), errors)
+    def __getstate__(self) -> dict[str, Any]:
+        """The numbers of a fit can be pickled even if its model, often a lambda, cannot."""
+        state = dict(vars(self))
+        for name in ("_predictor", "likelihood"):
+            try:
+                pickle.dumps(getattr(self, name))
+            except (pickle.PicklingError, AttributeError, TypeError):
+                state[name] = None
+        return state
+
+    def _is_robust(self, sandwich: bool) -> bool:
+        return sandwich or self.clusters is not None
+
+    def _covariance(self, sandwich: bool) -> np.ndarray:
+        return self.sandwich_covariance if self._is_robust(sandwich) else self.covariance
+
+    @property
+    def _freedom(self) -> float:
+        """Clustered errors rest on the clusters, however many rows there are."""
+        if self.clusters and self.degrees_of_freedom < np.inf:
+            return self.clusters - 1
+        return self.degrees_of_freedom
+
+    def _quantile(self, level: float) -> float:
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level}.")
+        return scipy.stats.t.ppf((1 + level) / 2, self._freedom)
+
+    def _p_values(self, sandwich: bool) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has errors of 0
+            t = objective.flatten(self.params) / np.sqrt(np.diag(self._covariance(sandwich)))
+        return 2 * scipy.stats.t.sf(np.abs(t), self._freedom)
+
+    def _shaped(self, values: np.ndarray, for_integers: float) -> Any:
+        tree = objective.unflatten(values, self.params)
+        return jax.tree.map(lambda x: x if is_float(x) else np.full(np.shape(x), for_integers), tree)
 
 
-def parameter_names(params: Any, chosen: np.ndarray) -> str:
-    names = np.array(_names(params))[chosen]
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+class LikelihoodRatio(NamedTuple):
+    """The statistic, the degrees of freedom of its χ² distribution, and the chance of one as large."""
+
+    statistic: float
+    degrees_of_freedom: int
+    p_value: float
 
 
-def _names(params: Any) -> list[str]:
-    return [
-        (jax.tree_util.keystr(path, simple=True, separator=".") or "θ") + (str(list(index)) if index else "")
-        for path, leaf in jax.tree.leaves_with_path(params)
-        if is_float(leaf)
-        for index in np.ndindex(leaf.shape)
-    ]
+def likelihood_ratio(small: Fit, large: Fit) -> LikelihoodRatio:
+    """Test the model of `small` against that of `large`, which must contain it: 2·(ℓ_large − ℓ_small) ~ χ².
 
-
-def check_dispersion(likelihood: Likelihood, dispersion: str) -> None:
-    allowed = ["fixed"] + ["ml"] * (type(likelihood) in (Gaussian, Laplace, Gamma))
-    allowed += ["pearson"] * (likelihood.event_ndim == 0 and type(likelihood) is not Laplace)
-    if dispersion not in allowed:
-        raise ValueError(f"Under {likelihood}, dispersion must be one of {allowed}, not {dispersion!r}.")
-
-
-def summarise(
-    problem: objective.Objective,
-    theta: np.ndarray,
-    basis: np.ndarray,
-    free: np.ndarray,
-    dispersion: str,
-    steps: int,
-    failure: str,
-) -> Fit:
-    """The fit at `theta`, where (nF)⁻¹ = basis·basisᵀ but for the undetermined parameters `free` [p]."""
-    likelihood: Any = problem.model.likelihood
-    used, rank = problem.weights > 0, basis.shape[1]
-    f, y, w = problem.stacked(objective.outputs, theta)[used], problem.targets[used], problem.weights[used]
-    variance = float(np.average((y - f) ** 2, weights=w)) if type(likelihood) is Gaussian else None
-    freedom = w.sum() - rank if dispersion == "pearson" else np.inf
-    if freedom <= 0:
-        raise ValueError(f'"pearson" needs more observations than parameters; the weights count {w.sum():g}.')
-    phi, log_likelihood = _dispersion(problem.model, f, y, w, dispersion, freedom)
-
-    bread, meat = problem.total(objective.bread_and_meat, theta, basis)
-    if type(likelihood) is Laplace:
-        rows = problem.stacked(objective.rows, theta)[used.ravel()] @ basis
-        bread = rows.T * smoothed_curvature((y - f) / likelihood.scale, w) @ rows
-    elif not failure and not (np.linalg.eigvalsh(bread) > 0).all():
-        failure = "a saddle or a minimum of the likelihood. Start from other params."
-    spread = basis @ np.linalg.pinv(bread, hermitian=True) if np.isfinite(bread).all() else basis * np.nan
-    shown = np.where(free | free[:, None] | bool(failure), np.nan, 1.0)
-    if rank < theta.size and not failure:
-        failure = (
-            f"rank deficiency. F has rank {rank} of {theta.size}, and the data do not determine "
-            f"{parameter_names(problem.like, free)}. Remove redundant parameters"
-        ) + (
-            ": of a Categorical's logits, one must be fixed at 0."
-            if isinstance(likelihood, Categorical)
-            else "."
+    For counts under `dispersion="pearson"` the statistic is divided by the φ of `large`.
+    """
+    first, second = small._origin, large._origin
+    if first is None or second is None or not (small.converged and large.converged):
+        raise ValueError("The test compares two maxima: both fits must come converged from fisher_scoring.")
+    if first.data != second.data:
+        raise ValueError("The fits have different targets or weights. Fit both models to the same rows.")
+    if small.clusters or large.clusters:
+        raise ValueError("The test assumes independent rows. With clusters, use the larger fit's p_values.")
+    if first.is_quasi != second.is_quasi:
+        raise ValueError('Only one of the fits has dispersion="pearson". Give it to both, or to neither.')
+    if (freedom := second.parameters - first.parameters) <= 0:
+        raise ValueError(
+            f"The smaller model comes first; these fit {first.parameters} and {second.parameters} values."
         )
-    return Fit(
-        params=objective.unflatten(theta, problem.like),
-        covariance=shown * phi * (basis @ basis.T),
-        sandwich_covariance=shown * (spread @ meat @ spread.T),
-        log_likelihood=float(log_likelihood),
-        dispersion=float(phi),
-        variance=variance,
-        degrees_of_freedom=float(freedom),
-        rank=rank,
-        steps=steps,
-        converged=not failure,
-        message=f"Not converged: {failure}" if failure else f"Converged in {steps} steps.",
-    )
-
-
-def _dispersion(model: Any, f: Any, y: Any, w: np.ndarray, how: str, freedom: float) -> tuple[float, float]:
-    """φ, and the log-likelihood at the fitted scale. For a Gaussian that is always the ML one."""
-    likelihood, n = model.likelihood, w.sum()
-    log_prob, residuals = jax.device_get(_terms(model, f, y))
-    if how == "fixed":
-        return 1.0, w @ log_prob
-    pearson = w @ residuals**2
-    phi = pearson / (freedom if how == "pearson" else n)
-    if type(likelihood) is Gaussian:
-        return phi, -special.xlogy(n / 2, 2 * np.pi * np.e * likelihood.scale**2 * pearson / n)
-    if type(likelihood) is Laplace:
-        scale = w @ np.abs(y - f) / n
-        return (scale / likelihood.scale) ** 2, -special.xlogy(n, 2 * np.e * scale)
-    if type(likelihood) is Gamma and how == "ml":
-        # The shape k solves log k − ψ(k) = c. So k·c lies between ½ and 1, and tends to ½ as c shrinks.
-        c = w @ (np.expm1(np.log(y) - f) - (np.log(y) - f)) / n
-        kc = optimize.brentq(lambda x: np.log(x / c) - special.psi(x / c) - c, 0.4, 1.1) if c > 1e-8 else 0.5
-        phi = likelihood.shape * c / kc
-    if type(likelihood) is Gamma:
-        k = likelihood.shape / (phi or np.nan)
-        log_prob = stats.gamma.logpdf(y, k, scale=np.exp(f) / k)
-    return phi, w @ log_prob
-
-
-@jax.jit
-def _terms(model: Model, f: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """log p, and Pearson's residuals: the score of each output over the root of its information."""
-    log_prob, pull = jax.vjp(lambda f: model.likelihood.log_prob(f, y), f)
-    root = model.likelihood.root(f, jnp.ones_like(f))
-    return log_prob, jnp.where(root == 0, 0, pull(jnp.ones_like(log_prob))[0] / root)
+    rise = large.log_likelihood - small.log_likelihood
+    if rise < -LIKELIHOOD_ROUNDING * (1 + abs(small.log_likelihood)):
+        raise ValueError(
+            "The larger model has the lower likelihood. So it does not contain the smaller one, or it "
+            "stopped at a local maximum: start it from the smaller one's estimate."
+        )
+    statistic = 2 * max(rise, 0.0) / (large.dispersion if second.is_quasi else 1.0)
+    return LikelihoodRatio(statistic, freedom, float(scipy.stats.chi2.sf(statistic, freedom)))

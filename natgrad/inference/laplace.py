@@ -1,42 +1,79 @@
-"""The Laplace approximation N(θ*, (nF + τI)⁻¹) of the posterior under the prior N(0, I/τ)."""
+"""The Laplace approximation N(θ*, (nF + T)⁻¹) of the posterior under a prior N(μ, T⁻¹) with diagonal T."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import optimize
+import scipy
+from jax import Array
 
-from natgrad.checks import PyTree, Scalar, guard, is_float, require_scalar
+from natgrad.checks import (
+    PyTree,
+    Scalar,
+    all_finite,
+    guard,
+    is_float,
+    require_choice,
+    require_count,
+    require_scalar,
+)
+from natgrad.estimation.inverse import Inverse, inverse, log_det_ratio
 from natgrad.ewc import EWC
-from natgrad.inference.objective import COUPLED, coupled, flatten, to_float64
-from natgrad.model import Batch, Model, as_batch, map_rows
+from natgrad.inference.predictive import Query, predictive
+from natgrad.inference.priors import by_leaf, require_prior, squared_distances
+from natgrad.model import Batch, Model, as_batch
 from natgrad.operators import Dense, Diagonal, EigenKronecker, Kronecker, Operator
-from natgrad.operators.base import precise
-from natgrad.operators.space import inner
+from natgrad.operators.base import SINGULAR
+from natgrad.operators.pytrees import precise
+
+# An eigenvalue of nF is uncertain by a few roundings of the largest. Past this error in a variance, we warn.
+_ROUNDINGS, _VARIANCE_ERROR = 4, 0.1
+_LOG_PRIOR_RANGE = 60  # how far below its upper bound a fitted log τ is sought
 
 
 def posterior(
-    fisher: Operator, params: PyTree, *, prior_precision: Scalar = 1.0, count: Any = None
+    fisher: Operator,
+    params: PyTree,
+    *,
+    prior_precision: PyTree = 1.0,
+    prior_mean: PyTree = 0.0,
+    count: Any = None,
 ) -> "Posterior":
-    """The Laplace approximation at `params`, which should minimise n·loss + τ/2·‖θ‖².
+    """The Laplace approximation at `params`, which should minimise n·loss + Σ τ/2·‖θ − μ‖².
 
-    τ is `prior_precision`. n is `fisher.count`; if F came from part of the data, give n as `count`.
+    Args:
+        fisher: F, of an explicit structure.
+        params: θ*.
+        prior_precision: τ: one number, or a pytree like `params` in which a number may stand for a subtree.
+            A subtree that has None stays fixed at θ*, as the body does in a last-layer posterior.
+        prior_mean: μ: one number, or a pytree such as pretrained parameters.
+        count: n, if F came from part of the data. It is `fisher.count` otherwise.
     """
     if not isinstance(fisher, Dense | Diagonal | Kronecker | EigenKronecker):
         raise TypeError(
             f'The posterior needs a "dense", "diagonal", "kfac" or "ekfac" Fisher; got {fisher!r}.'
         )
     count = fisher.count if count is None else count
-    require_scalar("prior_precision", prior_precision)
     require_scalar("count", count, positive=True)
     fisher.space.flatten(params)
-    # Copies, so that the mean outlives a step that donates the parameters.
-    mean = jax.tree.map(lambda x: x.copy() if hasattr(x, "copy") else x, params)
-    return Posterior(count * fisher, mean, prior_precision, count)
+    require_prior(prior_precision, prior_mean, fisher.space)
+    # Copies, so that they outlive a step that donates the parameters.
+    mean, prior_mean = jax.tree.map(lambda x: x.copy() if hasattr(x, "copy") else x, (params, prior_mean))
+    information = count * (fisher.diagonalized() if isinstance(fisher, Kronecker) else fisher)
+    return _checked(Posterior(information, mean, prior_precision, count, prior_mean))
+
+
+def _is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _in_float64(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float64) if is_float(x) else x, tree)
 
 
 def _keeping_float64(method: Callable) -> Callable:
@@ -45,10 +82,10 @@ def _keeping_float64(method: Callable) -> Callable:
     @functools.wraps(method)
     def wrapped(self: "Posterior", *args: Any, **kwargs: Any) -> Any:
         dtypes = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(self.mean)]
-        if jnp.result_type(float) == np.float64 or "float64" not in map(str, dtypes):
+        if jnp.result_type(float) == np.float64 or "float64" not in map(str, dtypes) or _is_traced(self):
             return method(self, *args, **kwargs)
         with jax.enable_x64(True):
-            return jax.device_get(method(to_float64(self), *args, **kwargs))
+            return jax.device_get(method(_in_float64(self), *args, **kwargs))
 
     return wrapped
 
@@ -56,82 +93,195 @@ def _keeping_float64(method: Callable) -> Callable:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """N(mean, (information + prior_precision·I)⁻¹), where `information` is nF and `count` is n."""
+    """N(mean, (information + T)⁻¹), where `information` is nF, `count` is n, and T is the prior's precision.
+
+    `dataclasses.replace(belief, prior_precision=...)` tries another prior without decomposing nF again.
+    """
 
     information: Operator
     mean: PyTree
-    prior_precision: Scalar
+    prior_precision: PyTree
     count: Scalar
+    prior_mean: PyTree = 0.0
 
     @_keeping_float64
-    def sample(self, key: jax.Array) -> PyTree:
+    def sample(self, key: Array) -> PyTree:
         """One draw, shaped like the parameters. Use `jax.vmap` over keys for many."""
-        noise = jax.tree.leaves(self.information.sample(key, self.prior_precision))
+        noise = _noise(self, key)
         leaves, tree = jax.tree.flatten(self.mean)
-        pairs = zip(leaves, noise, strict=True)
+        pairs = zip(leaves, guard(noise, {SINGULAR: ~all_finite(noise)}), strict=True)
         drawn = [(x + e).astype(jnp.result_type(x)) if is_float(x) else x for x, e in pairs]
         return jax.tree.unflatten(tree, drawn)
 
     @_keeping_float64
-    def predict(self, model: Model, inputs: PyTree, *, context: PyTree = None) -> tuple[Any, Any]:
-        """The mean f(θ*) and the variance diag(J·Σ·Jᵀ) of the linearised outputs, without noise."""
-        mean, variance, fault = _predict(self, model, as_batch(Batch(inputs, context=context)))
-        self.information.solve(self.mean, self.prior_precision)  # which raises if there is no inverse
-        return guard((mean, variance), {COUPLED: fault})
+    def predict(
+        self, model: Model, inputs: PyTree, *, context: PyTree = None, covariance: bool = False
+    ) -> tuple[Any, Any]:
+        """The mean f(θ*) and the variance diag(J·Σ·Jᵀ) of the linearised outputs, without noise.
 
-    def log_evidence(self, loss: Scalar) -> float:
-        """log p(data) ≈ −n·loss − τ/2·‖θ*‖² − ½·log det(I + nF/τ), given the mean `model.loss` at θ*."""
-        tau = float(self.prior_precision)
-        require_scalar("For the evidence, prior_precision", tau, positive=True)
-        with jax.enable_x64(True):  # the determinant cancels against p·log τ, which float32 does not survive
-            logdet = float(to_float64(self.information).logdet(tau)) - self.information.space.size * np.log(
-                tau
-            )
-        square = np.sum(flatten(self.mean) ** 2)
-        return float(-float(self.count) * float(loss) - (tau * square + logdet) / 2)
+        With `covariance`, the second is each row's whole J·Σ·Jᵀ: `[rows, k, k]` for outputs `[rows, k]`.
+        """
+        return self._predict(Query("covariance" if covariance else "variance"), model, inputs, context)
+
+    @_keeping_float64
+    def predict_probabilities(
+        self,
+        model: Model,
+        inputs: PyTree,
+        *,
+        context: PyTree = None,
+        method: Literal["probit", "sampled"] = "probit",
+        key: Array | None = None,
+        samples: int = 1000,
+    ) -> Array:
+        """Class probabilities, averaged over the Gaussian of the linearised logits, and shaped like those.
+
+        "probit" divides each logit by √(1 + π/8·variance). "sampled" averages over `samples` draws from the
+        logits' whole covariance, and needs a `key`.
+        """
+        require_choice("method", method, ("probit", "sampled"))
+        require_count("samples", samples)
+        if (method == "sampled") != (key is not None):
+            raise ValueError('To sample, pass both method="sampled" and a key. "probit" takes no key.')
+        return self._predict(Query(method, samples), model, inputs, context, key)[1]
+
+    def log_evidence(self, loss: Scalar) -> Any:
+        """log p(data) ≈ −n·loss − Σ τ/2·‖θ* − μ‖² − ½·log det(I + T⁻¹·nF), given the mean loss at θ*.
+
+        It is a float, summed in float64. Under `jax.grad` or `jax.jit` it is an array, which can be
+        differentiated in the prior, the loss and the scale of F.
+        """
+        require_prior(self.prior_precision, self.prior_mean, self.information.space, proper=True)
+        if _is_traced((self, loss)):
+            return -self.count * loss - _complexity(self)
+        with jax.enable_x64(True):
+            return -float(self.count) * float(loss) - float(_complexity(_in_float64(self)))
 
     def fit_prior(self) -> "Posterior":
-        """This posterior with the prior precision that maximises the evidence while θ* stays where it is.
+        """This posterior with the precisions that maximise the evidence while θ* stays where it is.
 
-        It is concave in log τ, and highest where τ·‖θ*‖² = Σ λ/(λ + τ) over the eigenvalues of nF.
+        Each number in `prior_precision` is fitted. The evidence is concave in their logarithms, and highest
+        where each τ·‖θ* − μ‖² equals the number of its parameters that the data determine.
         """
-        square = np.sum(flatten(self.mean) ** 2)
-        if not (0 < square < np.inf and self.information.trace() > 0):
-            raise ValueError("No prior precision is best, for the parameters or the Fisher are zero or NaN.")
-        top = np.log(self.information.space.size / square)
-        best = optimize.minimize_scalar(
-            lambda log_tau: -replace(self, prior_precision=np.exp(log_tau)).log_evidence(0.0),
-            bounds=(top - 100, top),
-            options={"xatol": 1e-7},
-        )
-        return replace(self, prior_precision=float(np.exp(best.x)))
+        with jax.enable_x64(True):
+            belief = _in_float64(self)
+            tops = _largest_log_precisions(belief)
+            best = scipy.optimize.minimize(
+                lambda logs: jax.device_get(_complexity_and_slopes(logs, belief)),
+                tops,
+                jac=True,
+                bounds=scipy.optimize.Bounds(tops - _LOG_PRIOR_RANGE, tops),
+                options={"ftol": 0, "gtol": 0, "maxiter": 200},  # until rounding stops it
+            )
+        return _checked(replace(self, prior_precision=_as_prior(self, np.exp(best.x).tolist())))
 
     def to_ewc(self, *, count: Scalar = 1.0) -> EWC:
-        """½(θ − θ*)ᵀ(nF + τI)(θ − θ*)/`count`, the penalty for a mean loss over `count` new examples."""
+        """½(θ − θ*)ᵀ(nF + T)(θ − θ*)/`count`, the penalty for a mean loss over `count` new examples."""
         require_scalar("count", count, positive=True)
-        tau = self.prior_precision
-        prior = jax.tree.map(lambda x: jnp.full_like(x, tau), self.information.diagonal())
-        return EWC(self.information + Diagonal.of(prior, count=0.0), anchor=self.mean, strength=1 / count)
+        space, taus = self.information.space, _precisions(self)
+        if any(tau is None for tau in taus):
+            raise ValueError("A penalty cannot hold a subtree fixed. Give it a precision in place of None.")
+        prior = [
+            jnp.full(s, tau, self.information.count.dtype) for s, tau in zip(space.shapes, taus, strict=True)
+        ]
+        precision = self.information + Diagonal.of(space.unflatten(prior), count=0.0)
+        return EWC(precision, anchor=self.mean, strength=1 / count)
+
+    def _predict(self, query: Query, model: Model, inputs: PyTree, context: PyTree, key: Any = None) -> Any:
+        return predictive(
+            query, model, self.mean, _covariance(self), as_batch(Batch(inputs, context=context)), key
+        )
 
 
-@functools.partial(jax.jit, static_argnums=1)
+def _as_prior(belief: Posterior, numbers: Any) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(belief.prior_precision), list(numbers))
+
+
+def _precisions(belief: Posterior) -> list[Any]:
+    return by_leaf("prior_precision", belief.prior_precision, belief.information.space)
+
+
+@jax.jit
 @precise
-def _predict(belief: Posterior, model: Model, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
-    space, mean = belief.information.space, model.outputs(belief.mean, batch)
-    batch, width = map_rows(jnp.asarray, batch), mean.size // len(mean)
-    # Linearising takes the factorisation out of the loop.
-    _, solve = jax.linearize(
-        lambda v: space.flatten(belief.information.solve(space.unflatten(v), belief.prior_precision)),
-        space.flatten(belief.mean),
-    )
+def _covariance(belief: Posterior) -> Inverse:
+    return inverse(belief.information, _precisions(belief))
 
-    def one(index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        row = map_rows(lambda x: x[index // width][None], batch)
-        output = jax.value_and_grad(lambda p: model.outputs(p, row).ravel()[index % width], allow_int=True)
-        value, gradient = output(belief.mean)
-        return value, inner(space.flatten(gradient), solve(space.flatten(gradient)))
 
-    alone, variance = jax.lax.map(
-        one, jnp.arange(mean.size), batch_size=min(mean.size, 2**22 // space.size + 1)
+@jax.jit
+@precise
+def _noise(belief: Posterior, key: Array) -> list[Array]:
+    return _covariance(belief).draw(key)
+
+
+@jax.jit
+@precise
+def _complexity(belief: Posterior) -> Array:
+    """What the evidence charges beyond the loss."""
+    taus, squares = (
+        _precisions(belief),
+        squared_distances(belief.mean, belief.prior_mean, belief.information.space),
     )
-    return mean, variance.reshape(mean.shape), coupled(alone.reshape(mean.shape), mean, 0.03)
+    distance = sum(tau * square for tau, square in zip(taus, squares, strict=True) if tau is not None)
+    return (distance + log_det_ratio(belief.information, taus)) / 2
+
+
+@jax.jit
+@jax.value_and_grad
+def _complexity_and_slopes(logs: Array, belief: Posterior) -> Array:
+    return _complexity(replace(belief, prior_precision=_as_prior(belief, jnp.exp(logs))))
+
+
+def _largest_log_precisions(belief: Posterior) -> np.ndarray:
+    """log(p/‖θ* − μ‖²) for each number of the prior: the data determine at most all its p parameters."""
+    space, numbers = belief.information.space, len(jax.tree.leaves(belief.prior_precision))
+    groups = by_leaf("prior_precision", _as_prior(belief, range(numbers)), space)
+    squares = squared_distances(belief.mean, belief.prior_mean, space)
+    diagonal = jax.device_get(jax.tree.leaves(belief.information.diagonal()))
+    sums = np.zeros((numbers, 3))
+    for group, square, entries in zip(groups, squares, diagonal, strict=True):
+        if group is not None:
+            sums[group] += entries.size, square, entries.sum()
+    if bad := np.flatnonzero(~(np.isfinite(sums) & (sums > 0)).all(1)).tolist():
+        path = space.paths[groups.index(bad[0])] if len(sums) > 1 and bad[0] in groups else ""
+        raise ValueError(
+            f"No prior precision is best for params{path}: it equals the prior's mean, or its Fisher is "
+            "zero, or one is NaN. Let it share a number with other parameters, or hold it fixed with None."
+        )
+    return np.log(sums[:, 0] / sums[:, 1])
+
+
+def _checked(belief: Posterior) -> Posterior:
+    """`belief`, with a warning if float32 cannot resolve its widest direction."""
+    if not _is_traced(belief) and belief.information.count.dtype == np.float32:
+        error = _ROUNDINGS * np.finfo(np.float32).eps * _condition(belief)
+        if error > _VARIANCE_ERROR:
+            warnings.warn(
+                "nF + prior is too ill-conditioned for float32, so the largest variances may be far off. "
+                "Estimate the Fisher in float64, with jax.config.update('jax_enable_x64', True) and float64 "
+                "params, or raise prior_precision.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+    return belief
+
+
+@jax.jit
+@precise
+def _condition(belief: Posterior) -> Array:
+    """The largest ratio of eigenvalues within anything that is decomposed as one."""
+    information, taus = belief.information, _precisions(belief)
+    if isinstance(information, Dense):  # which is scaled to a unit diagonal first
+        pairs = list(zip(information.space.shapes, taus, strict=True))
+        free = np.flatnonzero(np.concatenate([np.full(s, tau is not None).ravel() for s, tau in pairs]))
+        prior = jnp.concatenate([jnp.full(s, tau).ravel() for s, tau in pairs if tau is not None])
+        matrix = information.matrix[np.ix_(free, free)] + jnp.diag(prior)
+        scale = jnp.sqrt(jnp.diag(matrix))
+        values = jnp.linalg.eigvalsh(matrix / jnp.outer(scale, scale))
+        return values[-1] / jnp.maximum(values[0], 0)
+    ratios = [jnp.ones(1)]
+    for block, (left, right, values) in zip(
+        getattr(information, "blocks", ()), getattr(information, "parts", ()), strict=True
+    ):
+        if (tau := taus[block.weight]) is not None and not (left is None and right is None):
+            ratios.append((values.max((1, 2)) + tau) / (values.min((1, 2)) + tau))
+    return jnp.concatenate(ratios).max()

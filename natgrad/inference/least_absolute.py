@@ -4,9 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from natgrad.inference import objective
+
+OUTLIER = 1e3  # times the size of the data: far enough out that no step of the fit changes its sign
+# The interior-point method aims at a tenth of its gap, and stops 5% short of the boundary.
+CENTRING, MARGIN, MAX_ROUNDS = 0.1, 1.05, 300
+ROUNDING = 1e-16
 
 
 def absolute_step(problem: Any, theta: np.ndarray, basis: np.ndarray) -> tuple[Any, float, float, Callable]:
@@ -17,7 +22,7 @@ def absolute_step(problem: Any, theta: np.ndarray, basis: np.ndarray) -> tuple[A
     used = problem.weights > 0
     w, y = problem.weights[used] / problem.model.likelihood.scale, problem.targets[used]
     f = problem.stacked(objective.outputs, theta)[used]
-    limit = 1e3 * (np.abs(f) + (np.median(np.abs(y[y != 0])) if y.any() else 0))
+    limit = OUTLIER * (np.abs(f) + (np.median(np.abs(y[y != 0])) if y.any() else 0))
     r = w * np.clip(y - f, -limit, limit)
     x = np.sqrt(problem.weights[used, None]) * problem.stacked(objective.rows, theta)[used.ravel()] @ basis
     beta = _least_absolute(x, r)
@@ -38,23 +43,30 @@ def _least_absolute(x: np.ndarray, r: np.ndarray) -> np.ndarray:
     beta, size = np.zeros(x.shape[1]), np.abs(r).mean()
     over, under = np.maximum(r, 0) + size, np.maximum(-r, 0) + size
     low, high = np.ones_like(r), np.ones_like(r)
-    for _ in range(300):
+    for _ in range(MAX_ROUNDS):
         gap = np.mean(over * low + under * high) / 2
-        if gap <= 1e-16 * size:
+        if gap <= ROUNDING * size:
             break
         weights = 1 / (over / low + under / high)
-        goal = over - under - 0.1 * gap * (1 / low - 1 / high)
+        aim = CENTRING * gap
+        goal = over - under - aim * (1 / low - 1 / high)
         root = np.sqrt(weights)
-        step = np.linalg.lstsq(root[:, None] * x, root * goal, rcond=1e-15)[0]
+        step = np.linalg.lstsq(root[:, None] * x, root * goal, rcond=10 * ROUNDING)[0]
         turn = weights * (goal - x @ step)
-        d_over, d_under = (0.1 * gap + over * turn) / low - over, (0.1 * gap - under * turn) / high - under
-        t = 1 / max(1.0, 1.05 * np.max([-d_over / over, -d_under / under, turn / low, -turn / high]))
+        d_over, d_under = (aim + over * turn) / low - over, (aim - under * turn) / high - under
+        t = 1 / max(1.0, MARGIN * np.max([-d_over / over, -d_under / under, turn / low, -turn / high]))
         beta, over, under = beta + t * step, over + t * d_over, under + t * d_under
         low, high = low - t * turn, high + t * turn
     return beta
 
 
-def smoothed_curvature(z: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The second derivative of |z| [n], under a normal kernel of Silverman's width (Powell)."""
-    spread = np.quantile(np.abs(z), 0.5, weights=weights, method="inverted_cdf") / stats.norm.ppf(0.75)
-    return 2 * stats.norm.pdf(z, scale=0.9 * (spread or np.nan) * weights.sum() ** -0.2)
+def absolute_hessian(problem: Any, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """∇²L along `basis`, with the second derivative of |z| smoothed by a normal kernel (Powell).
+
+    The kernel has Silverman's width, 0.9·σ·n^(−1/5), with σ from the median absolute residual.
+    """
+    used = problem.weights > 0
+    w, rows = problem.weights[used], problem.stacked(objective.rows, theta)[used.ravel()] @ basis
+    z = (problem.targets - problem.stacked(objective.outputs, theta))[used] / problem.model.likelihood.scale
+    spread = np.quantile(np.abs(z), 0.5, weights=w, method="inverted_cdf") / scipy.stats.norm.ppf(0.75)
+    return rows.T * 2 * scipy.stats.norm.pdf(z, scale=0.9 * (spread or np.nan) * w.sum() ** -0.2) @ rows

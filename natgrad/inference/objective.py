@@ -3,32 +3,26 @@
 All of it runs under `jax.enable_x64`. R stands for the rows √w·SᵀJ, whose product RᵀR is the information nF.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial, reduce
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from natgrad.checks import is_float
-from natgrad.likelihoods import Gaussian
-from natgrad.model import Batch, Model, as_batch, expand, keep, map_rows, masked
+from natgrad.estimation.estimators import output_product, weighted_root
+from natgrad.estimation.examples import Examples
+from natgrad.inference.labels import listed
+from natgrad.model import Batch, Model, information_weights, keep, map_rows, masked, row_count
+from natgrad.tracing.derivatives import linearize
 
-MAX_PARAMETERS = 10_000
 CHUNK_ENTRIES = 2**18  # of a chunk's Jacobian, which then stays in the processor's cache
-COUPLED = (
-    "The model couples its examples, as BatchNorm and dropout do in training mode. Use evaluation mode, and "
-    "centre the inputs beforehand."
-)
 _kernel = partial(jax.jit, static_argnums=0)
-
-
-def coupled(alone: Any, together: Any, tolerance: float) -> jax.Array:
-    """Whether the outputs of rows taken one at a time differ from those of their batch."""
-    alone, together = (jnp.where(jnp.isfinite(together), x, 0) for x in (alone, together))
-    return jnp.abs(alone - together).max() > tolerance * (jnp.abs(together).max() + 1e-6)
+_masked = jax.jit(partial(masked, separate=True))
 
 
 def to_float64(tree: Any) -> Any:
@@ -49,39 +43,47 @@ def unflatten(theta: Any, like: Any) -> Any:
     return jax.tree.unflatten(tree, leaves)
 
 
-class Objective:
-    """A model and its checked data: `targets`, and `weights` with one entry for each term of L."""
+class Place(NamedTuple):
+    """Where a kernel works: θ, the params that give it a shape, and the likelihood's fitted fields."""
 
-    def __init__(self, model: Model, params: Any, batch: Any) -> None:
-        self.model, self.like = model, to_float64(params)
-        if not 0 < (size := flatten(self.like).size) <= MAX_PARAMETERS:
-            raise ValueError(
-                f"params holds {size:,} floats; Fisher scoring takes 1 to {MAX_PARAMETERS:,}. Integers are "
-                "held fixed: start from 0.0, not 0. Train larger models with natural_gradient."
-            )
-        batch = jax.device_put(to_float64(as_batch(batch)))
-        if not np.isfinite(_kernel(Model.loss)(model, self.like, batch)):
-            model.loss(self.like, batch)  # outside jit it names bad weights, targets and inputs
-            raise ValueError(
-                "The loss is not finite at the start. Start from other params, or rescale the inputs."
-            )
-        batch = batch if batch.weights is None else jax.jit(masked)(batch)
-        outputs = jax.eval_shape(model.outputs, self.like, batch)
-        if outputs.dtype != np.float64:
-            raise ValueError(
-                "The model rounds its outputs below float64. Let it follow its parameters' dtype."
-            )
-        terms = outputs.shape[: outputs.ndim - model.likelihood.event_ndim]
+    theta: Any
+    like: Any
+    fields: dict[str, Any]
+
+
+def in_chunks(batch: Batch, shape: tuple[int, ...], size: int) -> list[Batch]:
+    """The batch in pieces on the device, for outputs of `shape` and `size` parameters."""
+    width = int(np.prod(shape[1:]))
+    rows = max(CHUNK_ENTRIES, size**2) // (width * max(size, width)) + 1
+    batch = map_rows(lambda x: np.asarray(x) if is_float(x) else x, batch)
+    return jax.device_put([map_rows(itemgetter(slice(i, i + rows)), batch) for i in range(0, shape[0], rows)])
+
+
+class Objective:
+    """A model and its checked data.
+
+    Attributes:
+        weights: One for each term of L.
+        fields: Values that replace those of the likelihood, such as a fitted `size`. They are arguments of
+            the kernels, so a new value compiles nothing.
+    """
+
+    def __init__(self, model: Model, like: Any, batch: Batch) -> None:
+        self.model, self.like = model, like
+        self.fields: dict[str, float] = {}
+        self.is_absolute = model.likelihood.residual_loss == "absolute"
+        batch = batch if batch.weights is None else _masked(batch)
+        shape = jax.eval_shape(model.outputs, like, batch).shape
+        terms = shape[: len(shape) - model.likelihood.event_ndim]
         weights = np.asarray(1.0 if batch.weights is None else batch.weights, float)
         self.weights, self.targets = np.broadcast_to(weights.T, terms[::-1]).T, np.asarray(batch.targets)
-        batch = map_rows(lambda x: np.asarray(x) if is_float(x) else x, batch._replace(weights=self.weights))
-        width = outputs.size // len(outputs)
-        rows = max(CHUNK_ENTRIES, size**2) // (width * max(size, width)) + 1
-        starts = range(0, len(outputs), rows)
-        self.chunks = jax.device_put([map_rows(itemgetter(slice(i, i + rows)), batch) for i in starts])
+        if (trials := model.likelihood.multiplicity(batch.targets)) is not None:
+            self.weights = self.weights * np.asarray(trials > 0)  # a row with no trials is no observation
+        self.chunks = in_chunks(batch._replace(weights=self.weights), shape, flatten(like).size)
+        self._terms, self._total_weight = np.count_nonzero(self.weights), self.weights.sum()
 
-    def each(self, kernel: Callable, theta: np.ndarray, *rest: Any) -> Any:
-        fixed = jax.device_put((theta, self.like, *rest))
+    def each(self, kernel: Callable, theta: np.ndarray, *rest: Any) -> Iterator[Any]:
+        fixed = jax.device_put((Place(theta, self.like, self.fields), *rest))
         return (jax.device_get(kernel(self.model, chunk, *fixed)) for chunk in self.chunks)
 
     def total(self, kernel: Callable, theta: np.ndarray, *rest: Any) -> Any:
@@ -90,67 +92,123 @@ class Objective:
     def stacked(self, kernel: Callable, theta: np.ndarray) -> np.ndarray:
         return np.concatenate(list(self.each(kernel, theta)))
 
+    def unit(self, loss: float) -> float:
+        """δᵀ·nF·δ for a step δ of one standard error, whatever the units of the weights and the targets."""
+        return (2 * loss if is_location(self.model.likelihood) else self._total_weight) / self._terms
 
-@_kernel
-def outputs(model: Model, chunk: Batch, theta: Any, like: Any) -> jax.Array:
-    return model.outputs(unflatten(theta, like), chunk)
-
-
-def _loss(model: Model, chunk: Any, theta: Any, like: Any) -> jax.Array:
-    """L. A Gaussian's has no constant, which would drown it when the targets' unit is small."""
-    f, likelihood = keep(outputs(model, chunk, theta, like), chunk.weights), model.likelihood
-    if type(likelihood) is Gaussian:
-        terms = ((chunk.targets - f) / likelihood.scale) ** 2 / 2
-    else:
-        terms = -likelihood.log_prob(f, chunk.targets)
-    return (chunk.weights * keep(terms, chunk.weights)).sum()
+    def require_derivatives(self, theta: np.ndarray) -> None:
+        finite = np.isfinite(self.stacked(rows, theta).reshape(len(self.weights), -1)).all(1)
+        if not finite.all():
+            raise ValueError(
+                f"The model's derivatives are not finite in rows {listed(np.flatnonzero(~finite))} (counted "
+                "from 0), as those of x**b, √x and log x are not at x = 0. Keep such inputs out of the "
+                "operation, as in jnp.where(x > 0, jnp.where(x > 0, x, 1) ** b, 0), or give them weight 0."
+            )
 
 
-loss_and_gradient = _kernel(jax.value_and_grad(_loss, argnums=2))
+def is_location(likelihood: Any) -> bool:
+    """Whether the outputs have the targets' unit, and L can be measured from a perfect fit."""
+    return likelihood.output_units == "targets" and likelihood.provides("unit_deviance")
 
 
-def _by_row(function: Callable, chunk: Batch) -> Any:
-    """`function` of each row, as a batch of one."""
-    return jax.vmap(function, (Batch(0, 0, 0),))(map_rows(lambda x: x[:, None], chunk))
-
-
-@_kernel
-def couples(model: Model, chunk: Batch, theta: Any, like: Any) -> jax.Array:
-    """Looks a little beside θ, since parameters that are exactly 0 can hide it."""
-    f = partial(outputs, model, theta=theta * 1.001 + 1e-6 * (theta == 0), like=like)
-    return coupled(_by_row(f, chunk)[:, 0], f(chunk), 1e-6)
+def with_fields(likelihood: Any, fields: dict[str, Any]) -> Any:
+    return replace(likelihood, **fields) if fields else likelihood
 
 
 @_kernel
-def rows(model: Model, chunk: Batch, theta: Any, like: Any) -> jax.Array:
+def outputs(model: Model, chunk: Batch, at: Place) -> jax.Array:
+    return model.outputs(unflatten(at.theta, at.like), chunk)
+
+
+def _losses(model: Model, chunk: Any, f: Any, fields: dict, *, from_perfect: bool = False) -> jax.Array:
+    """Each row's share of L. Measured `from_perfect`, it has no constant to drown it if the unit is small."""
+    f, likelihood = keep(f, chunk.weights), with_fields(model.likelihood, fields)
+    targets = keep(chunk.targets, chunk.weights)
+    terms = likelihood.unit_deviance(f, targets) / 2 if from_perfect else -likelihood.log_prob(f, targets)
+    return (chunk.weights * keep(terms, chunk.weights)).reshape(len(f), -1).sum(1)
+
+
+@_kernel
+def loss_and_gradient(model: Model, chunk: Batch, at: Place) -> tuple[jax.Array, jax.Array]:
+    def loss(theta: jax.Array) -> jax.Array:
+        f = outputs(model, chunk, at._replace(theta=theta))
+        return _losses(model, chunk, f, at.fields, from_perfect=is_location(model.likelihood)).sum()
+
+    return jax.value_and_grad(loss)(at.theta)
+
+
+@_kernel
+def jacobian(model: Model, chunk: Batch, at: Place) -> jax.Array:
+    """J [rows, …, p]."""
+    f, pull = _per_example(model, chunk, at)
+    return jnp.moveaxis(jax.vmap(pull)(_units(f)), 0, 1).reshape(*f.shape, -1)
+
+
+def _per_example(model: Model, chunk: Batch, at: Place) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+    """The outputs, and the map from their cotangent to each row's gradient [rows, p]."""
+    examples, n = Examples(model, unflatten(at.theta, at.like), chunk), row_count(chunk)
+    f, pull, _ = examples.backward([], chunk, jnp.arange(n, dtype=jnp.int32))
+    floats = [(i, leaf.size) for i, leaf in enumerate(examples.leaves) if is_float(leaf)]
+
+    def gradients(cotangent: jax.Array) -> jax.Array:
+        used = pull(cotangent).gradients
+        return jnp.hstack(
+            [used[i].reshape(n, size) if i in used else jnp.zeros((n, size)) for i, size in floats]
+        )
+
+    return f, gradients
+
+
+def _units(f: jax.Array) -> jax.Array:
+    """For each output of a row, the cotangent that picks it in every row."""
+    width = f.size // len(f)
+    return jnp.broadcast_to(jnp.eye(width).reshape(width, 1, *f.shape[1:]), (width, *f.shape))
+
+
+@_kernel
+def rows(model: Model, chunk: Batch, at: Place) -> jax.Array:
     """R [outputs of the chunk, p]."""
-
-    def of(row: Any) -> jax.Array:
-        f, pull = jax.vjp(lambda theta: keep(outputs(model, row, theta, like), row.weights), theta)
-        root_weights = expand(jnp.sqrt(row.weights), f)
-        units = jnp.eye(f.size).reshape(-1, *f.shape)
-        return jax.vmap(lambda unit: pull(root_weights * model.likelihood.root(f, unit))[0])(units)
-
-    return _by_row(of, chunk).reshape(-1, theta.size)
+    likelihood, (f, pull) = with_fields(model.likelihood, at.fields), _per_example(model, chunk, at)
+    weights = information_weights(likelihood, f, chunk)
+    r = jax.vmap(lambda unit: pull(weighted_root(likelihood, f, weights, unit)), out_axes=1)(_units(f))
+    return r.reshape(-1, at.theta.size)
 
 
 @_kernel
-def information(model: Model, chunk: Batch, theta: Any, like: Any) -> jax.Array:
-    r = rows(model, chunk, theta, like)
+def information(model: Model, chunk: Batch, at: Place) -> jax.Array:
+    r = rows(model, chunk, at)
     return r.T @ r
 
 
 @_kernel
-def bread_and_meat(
-    model: Model, chunk: Any, theta: Any, like: Any, basis: Any
-) -> tuple[jax.Array, jax.Array]:
-    """∇²L and Σ w·ggᵀ over the rows' scores g, along `basis` [p, k]. A row's w is its largest weight."""
+def bend(model: Model, chunk: Batch, at: Place, step: Any) -> jax.Array:
+    """Σ w·Jᵀ·S·Sᵀ·f″, where f″ is the second derivative of the outputs along `step`."""
+    likelihood = with_fields(model.likelihood, at.fields)
 
-    def along(data: Batch, u: jax.Array) -> jax.Array:
-        return _loss(model, data, theta + basis @ u, like)
+    def f(theta: jax.Array) -> jax.Array:
+        return keep(outputs(model, chunk, at._replace(theta=theta)), chunk.weights)
 
-    origin = jnp.zeros(basis.shape[1])
-    weights = chunk.weights.reshape(len(chunk.weights), -1).max(1, keepdims=True)
-    scores = _by_row(lambda row: jax.grad(along, 1)(row, origin), chunk)
-    scores = jnp.where(weights > 0, scores / jnp.sqrt(weights), 0)
-    return jax.hessian(along, 1)(chunk, origin), scores.T @ scores
+    value, pull = jax.vjp(f, at.theta)
+    second = linearize(lambda theta: linearize(f, theta)[1](step), at.theta)[1](step)
+    return pull(output_product(likelihood, value, information_weights(likelihood, value, chunk), second))[0]
+
+
+@_kernel
+def hessian_and_scores(model: Model, chunk: Any, at: Place, basis: Any) -> tuple[jax.Array, jax.Array]:
+    """∇²L and each row's share of ∇L, along `basis` [p, k] and then the logarithm of each fitted field."""
+    k = basis.shape[1]
+
+    def fields(u: jax.Array) -> dict[str, Any]:
+        return {name: value * jnp.exp(u[i]) for i, (name, value) in enumerate(at.fields.items(), k)}
+
+    def along(u: jax.Array) -> jax.Array:
+        return _losses(
+            model, chunk, outputs(model, chunk, at._replace(theta=at.theta + basis @ u[:k])), fields(u)
+        ).sum()
+
+    origin, (f, pull) = jnp.zeros(k + len(at.fields)), _per_example(model, chunk, at)
+    scores = pull(jax.grad(lambda f: _losses(model, chunk, f, at.fields).sum())(f)) @ basis
+    if at.fields:
+        by_fields = jax.jacfwd(lambda u: _losses(model, chunk, f, fields(jnp.pad(u, (k, 0)))))(origin[k:])
+        scores = jnp.hstack([scores, by_fields])
+    return jax.hessian(along)(origin), scores

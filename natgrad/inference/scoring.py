@@ -1,18 +1,31 @@
-"""Fisher scoring: θ ← θ − F⁻¹∇L on the full data, with step halving, in float64."""
+"""Fisher scoring: θ ← θ − F⁻¹∇L on the full data, in float64.
+
+`sample` checks the data, `climb` finds the maximum, `dispersion` and `sandwich` measure it, and this module
+gathers the result and words a failure.
+"""
 
 import warnings
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
+from natgrad import likelihoods
 from natgrad.checks import require_count
 from natgrad.inference import objective
-from natgrad.inference.fit import Fit, check_dispersion, parameter_names, summarise
-from natgrad.inference.least_absolute import absolute_step
-from natgrad.inference.objective import Objective
-from natgrad.likelihoods import Gaussian, Laplace
+from natgrad.inference.climb import Climb, Ending
+from natgrad.inference.dispersion import Measures, fitted_fields, maximise_with_fields, measure
+from natgrad.inference.fit import Fit, Origin
+from natgrad.inference.labels import listed
+from natgrad.inference.prediction import Predictor
+from natgrad.inference.sample import Sample, read_sample
+from natgrad.inference.sandwich import sandwich
 from natgrad.model import Model
+
+_NO_SANDWICH = (
+    " There is no sandwich, because the second derivatives of the loss are not finite in some rows."
+)
 
 
 def fisher_scoring(
@@ -20,129 +33,125 @@ def fisher_scoring(
     params: Any,
     batch: Any,
     *,
-    dispersion: Literal["fixed", "ml", "pearson"] = "fixed",
+    dispersion: Literal["fixed", "ml", "pearson"] | Sequence[str] = "fixed",
+    weight_kind: Literal["frequency", "variance"] | None = None,
+    clusters: Any = None,
     max_steps: int = 200,
 ) -> Fit:
     """The maximum-likelihood fit from the start `params`, with covariance φ·(nF)⁻¹.
 
-    The dispersion φ is 1 if "fixed", so that the likelihood's own scale holds. "ml" fits that scale by
-    maximum likelihood, and "pearson" takes Σ(y − μ)²/Var(y) over n − p. Weights count repeated rows.
     A fit that fails warns, and its `message` says why.
+
+    Args:
+        model: It may be nonlinear, and needs one likelihood with a `root`.
+        params: The start.
+        batch: All the data. The inputs may be a DataFrame, whose column names then label the summary.
+        dispersion: φ is 1 if "fixed", so that the likelihood's own scale holds. "pearson" takes
+            Σ(y − μ)²/Var(y) over n − p. "ml" fits the scale, shape or size by maximum likelihood, and
+            `("scale", "df")` fits both fields of a `StudentT`.
+        weight_kind: A "frequency" weight, the default, counts repeats of a row. A "variance" weight divides
+            the variance of one. Weights on shares of successes are taken as their trials, with a warning.
+        clusters: A label for each row. Rows of one cluster may be dependent, and the sandwich allows for it.
+        max_steps: The limit for plain steps, and again for the damped ones that follow if those fail.
     """
-    check_dispersion(model.likelihood, dispersion)
+    _require_likelihood(model)
+    fields = fitted_fields(model.likelihood, dispersion)
     require_count("max_steps", max_steps)
     with jax.enable_x64(True):
-        problem = Objective(model, params, batch)
-        theta, factors, steps, failure = _climb(problem, max_steps)
-        if next(problem.each(objective.couples, theta)):
-            raise ValueError(objective.COUPLED)
-        fit = summarise(problem, theta, factors.basis, factors.free, dispersion, steps, failure)
+        sample = read_sample(model, params, batch, weight_kind, clusters)
+        run, unbounded = maximise_with_fields(sample.problem, fields, max_steps)
+        sample.audit(run.point.theta)
+        measures = measure(sample, run.point.theta, run.information.rank, dispersion)
+        if model.likelihood.needs_check:
+            fitted = objective.with_fields(model.likelihood, sample.problem.fields)
+            likelihoods.check(fitted, measures.outputs, jax.random.key(0))
+        fit = _fit(model, sample, run, measures, dispersion, unbounded or _failure(sample, run))
     if not fit.converged:
         warnings.warn(fit.message, RuntimeWarning, stacklevel=2)
     return fit
 
 
-class _Factors(NamedTuple):
-    """nF = rootᵀ·root, with inverse basis·basisᵀ, [p, rank]. `free` [p] marks what it leaves open."""
-
-    root: np.ndarray
-    basis: np.ndarray
-    free: np.ndarray
-
-
-def _factor(problem: Objective, theta: np.ndarray) -> _Factors:
-    """Factor nF scaled to a unit diagonal, so that units matter to neither rank nor accuracy."""
-    matrix = problem.total(objective.information, theta)
-    if not np.isfinite(matrix).all():
-        raise ValueError(
-            "The model's derivatives are not finite. Start from other params, or rescale the inputs."
+def _require_likelihood(model: Any) -> None:
+    likelihood = getattr(model, "likelihood", None)
+    if not isinstance(likelihood, likelihoods.Likelihood):
+        raise TypeError(
+            "fisher_scoring takes a Model with one likelihood, not several or a Composite. Write the parts "
+            "as one Likelihood of your own, or train with natural_gradient and use natgrad.posterior."
         )
-    scale = np.sqrt(np.where(np.diag(matrix) > 0, np.diag(matrix), 1))
-    values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
-    singular = np.sqrt(np.abs(values))
-    if values[0] <= 1e-6 * values[-1]:  # RᵀR has lost too many digits: go through R's own QR factor
-        triangle = np.zeros_like(matrix)
-        for rows in problem.each(objective.rows, theta):
-            triangle = np.linalg.qr(np.vstack([triangle, rows / scale]), mode="r")
-        vectors, singular, _ = np.linalg.svd(triangle.T)
-    kept = singular > 1e-11 * singular.max()
-    free = np.linalg.norm(vectors[:, ~kept], axis=1) > 1e-12 / singular[kept].min(initial=1)
-    return _Factors((vectors * singular).T * scale, vectors[:, kept] / singular[kept] / scale[:, None], free)
+    if likelihood.is_tempered:
+        raise ValueError(
+            f"{likelihood} is weighted or smoothed, so its standard errors and tests would be wrong. Use the "
+            "plain likelihood, with any weights in the batch."
+        )
+    if not likelihood.has_root:
+        raise ValueError(
+            f"fisher_scoring needs the exact Fisher, but {type(likelihood).__name__} has no `root`. Give it "
+            "one, or train with natural_gradient and pass a sampled Fisher to natgrad.posterior."
+        )
 
 
-def _climb(problem: Objective, max_steps: int) -> tuple[np.ndarray, _Factors, int, str]:
-    """The last θ, its factors, the number of steps, and the cause if it is no maximum.
+def _fit(model: Model, sample: Sample, run: Climb, measures: Measures, dispersion: Any, failure: str) -> Fit:
+    basis, undetermined, fields = run.information.basis, run.information.undetermined, sample.problem.fields
+    robust = sandwich(sample, run.point, basis)
+    if not (failure or robust.is_maximum):
+        failure = "a saddle or a minimum of the likelihood. Start from other params."
+    shown = np.where(undetermined | undetermined[:, None] | bool(failure), np.nan, 1.0)
+    failure = failure or ("" if run.isolated else _rank_deficiency(sample, run))
+    note = "" if np.isfinite(robust.covariance).all() or sample.problem.is_absolute else _NO_SANDWICH
 
-    A small gain alone is no convergence: it shrinks as well while θ runs off to infinity. But there each step
-    takes away a share of the information, whereas near a maximum the information settles.
-    """
-    kind, weights = type(problem.model.likelihood), problem.weights
-    theta = objective.flatten(problem.like)
-    loss, gradient = problem.total(objective.loss_and_gradient, theta)
-    factors = _factor(problem, theta)
-    rank, sizes = factors.basis.shape[1], np.linalg.norm(factors.root, axis=0)
-    settled, last_gain, fall = False, np.inf, None
-    for steps in range(max_steps + 1):
-        rounding = 4e-15 * np.linalg.norm(factors.root * theta)
-        if kind is Laplace:
-            step, gain, size, fall = absolute_step(problem, theta, factors.basis)
-            unit, enough = 0.0, 1e-13 * size + rounding * np.sqrt(weights.sum())
-        else:
-            whitened = factors.basis.T @ gradient
-            step, gain = -factors.basis @ whitened, whitened @ whitened
-            # gain / unit is the step's squared length in standard errors.
-            unit = (2 * loss if kind is Gaussian else weights.sum()) / np.count_nonzero(weights)
-            enough = 1e-16 * unit + rounding**2
-        if settled and (gain <= enough or last_gain <= gain <= 1e4 * enough):
-            theta = theta if kind is Laplace else theta + step
-            break
-        if steps == max_steps:
-            return (
-                theta,
-                factors,
-                steps,
-                f"no maximum within {steps} steps. Raise max_steps, or start closer.",
-            )
-        moved = _halve(problem, theta, loss, step, gain, 1e-2 * unit, fall)
-        if moved is None and gain <= 1e4 * enough:
-            break
-        if moved is None:
-            return theta, factors, steps, "no step raises the likelihood. Start closer; is the model smooth?"
-        theta, loss, gradient = moved
-        before, factors, last_gain = factors, _factor(problem, theta), gain
-        rank = max(rank, factors.basis.shape[1])
-        settled = np.linalg.svd(factors.root @ before.basis, compute_uv=False).min() ** 2 > 0.7
-        if not settled and gain <= 1e7 * enough:
-            moving = np.abs(step) * sizes
-            return theta, factors, steps + 1, _separation(problem, moving >= 1e-3 * moving.max())
-    return theta, factors, steps, _separation(problem, factors.free) if factors.basis.shape[1] < rank else ""
-
-
-def _separation(problem: Objective, involved: np.ndarray) -> str:
-    return (
-        f"separation, or another boundary. The information on {parameter_names(problem.like, involved)} "
-        "vanishes as the likelihood rises, as when a class is predicted perfectly or a group's counts are "
-        "all zero. Remove those terms, merge groups, or start closer."
+    stated: Any = model.likelihood
+    rank, phi = run.information.rank, measures.dispersion
+    has_scale = dispersion != "fixed" and stated.provides("ml_dispersion")
+    noise = None if measures.variance is None else phi * stated.scale**2
+    return Fit(
+        params=objective.unflatten(run.point.theta, sample.problem.like),
+        covariance=shown * phi * (basis @ basis.T),
+        sandwich_covariance=shown * robust.covariance,
+        log_likelihood=measures.log_likelihood,
+        dispersion=(fields["scale"] / stated.scale) ** 2 if "scale" in fields else phi,
+        variance=measures.variance,
+        degrees_of_freedom=measures.freedom,
+        rank=rank,
+        steps=run.steps,
+        converged=not failure,
+        message=f"Not converged: {failure}" if failure else f"Converged in {run.steps} steps.{note}",
+        deviance=measures.deviance,
+        aic=2 * (rank + len(fields) - measures.log_likelihood),
+        likelihood=measures.likelihood,
+        names=sample.names,
+        clusters=None if sample.clusters is None else int(sample.clusters.max()) + 1,
+        _origin=Origin(
+            sample.digest, rank + len(fields) + has_scale, dispersion == "pearson" and not has_scale
+        ),
+        _predictor=Predictor(model, sample.context, sample.columns, noise),
     )
 
 
-def _halve(
-    problem: Objective, theta: Any, loss: float, step: Any, gain: float, small: float, fall: Any
-) -> Any:
-    """θ, L and ∇L at the first of step, step/2, ... that lowers L as promised, or else at the best."""
-    best, record = None, (0.0, np.inf)
-    for t in 0.5 ** np.arange(300):
-        trial = theta + t * step
-        if (trial == theta).all():
-            break
-        new, gradient = problem.total(objective.loss_and_gradient, trial)
-        drop = -np.inf if not np.isfinite(gradient).all() else fall(trial) if fall else loss - new
-        if (
-            abs(drop) < small and t * gain < small
-        ):  # rounding hides so small a change of L, but not its slopes
-            drop = t * (gain - gradient @ step) / 2
-        if (drop, -new) > record:  # far from the optimum, drops differ by less than their rounding
-            best, record = (trial, new, gradient), (drop, -new)
-        if best is not None and (drop >= t * gain / 4 or best[0] is not trial):
-            break
-    return best
+def _failure(sample: Sample, run: Climb) -> str:
+    if run.ending is Ending.OUT_OF_STEPS:
+        return f"no maximum within {run.steps} steps. Raise max_steps, or start closer."
+    if run.ending is Ending.STUCK:
+        return "no step raises the likelihood. Start closer; is the model smooth?"
+    if run.ending is Ending.STATIONARY:
+        return ""
+    names = listed(np.array(sample.names)[run.running])
+    if sample.problem.model.likelihood.output_units == "targets":
+        return (
+            f"a plateau. The outputs cease to depend on {names} as the likelihood rises. Start closer, or "
+            "simplify the model."
+        )
+    return (
+        f"separation, or another boundary. The information on {names} vanishes as the likelihood rises, as "
+        "when a class is predicted perfectly or a group's counts are all zero. Remove those terms, merge "
+        "groups, or start closer."
+    )
+
+
+def _rank_deficiency(sample: Sample, run: Climb) -> str:
+    likelihood, names = sample.problem.model.likelihood, np.array(sample.names)
+    has_classes = likelihood.has_logits and likelihood.event_ndim > 0
+    return (
+        f"rank deficiency. F has rank {run.information.rank} of {len(names)}, and the data do not determine "
+        f"{listed(names[run.information.undetermined])}. Remove redundant parameters"
+        + (": of a Categorical's logits, one must be fixed at 0." if has_classes else ".")
+    )

@@ -1,20 +1,23 @@
+import functools
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 from natgrad import Model, fisher, posterior
 from natgrad.likelihoods import Categorical, Gaussian
 from natgrad.operators import Diagonal
+from tests import mixed
+from tests.oracle import flatten, per_entry
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(20, 3))
 Y = X @ [1.0, -2.0, 0.5] + 0.5 * RNG.normal(size=20)
 LINEAR = Model(lambda w, x: x @ w, Gaussian(0.5))
-NETWORK = Model(lambda p, x, gain: gain * jnp.tanh(x @ p["w1"]) @ p["w2"], Categorical())
-PARAMS = {"w1": RNG.normal(size=(3, 2)), "w2": RNG.normal(size=(2, 3))}
 
 
 def regression(tau, x=X, y=Y):
@@ -43,27 +46,107 @@ def test_refitting_under_the_fitted_prior_reaches_the_best_evidence():
     assert tau == pytest.approx(np.exp(best.x), rel=1e-5)
 
 
-@pytest.mark.parametrize("structure", ["dense", "diagonal", "kfac", "ekfac"])
-def test_every_structure_agrees_with_its_dense_matrix(structure):
-    operator = fisher(NETWORK, PARAMS, (X, None, None, 1.5), structure=structure)
-    belief = posterior(operator, PARAMS, prior_precision=0.7, count=50)
-    theta, unravel = ravel_pytree(PARAMS)
-    information = 50 * np.asarray(operator.to_dense())
-    precision = information + 0.7 * np.eye(12)
+PARAMS, TOKENS = mixed.params(), mixed.batch().inputs
+THETA, UNRAVEL = ravel_pytree(PARAMS)
+PRIOR = {"gain": None, "head": {"b": 0.2, "w": 3.0}, "shared": {"b": 5.0, "w": 0.7}, "table": 1.5}
+TAUS = per_entry(PARAMS, [np.inf, 0.2, 3.0, 5.0, 0.7, 1.5])
+FREE = np.isfinite(TAUS)
 
-    jacobian = jax.jit(jax.jacobian(lambda t: NETWORK.apply(unravel(t), X, 1.5)))(theta)
-    expected = np.einsum("nkp,pq,nkq->nk", jacobian, np.linalg.inv(precision), jacobian)
-    np.testing.assert_allclose(belief.predict(NETWORK, X, context=1.5)[1], expected)
+
+@functools.cache
+def jacobian():
+    return np.asarray(jax.jit(jax.jacobian(lambda t: mixed.apply(UNRAVEL(t), TOKENS)))(THETA))[..., FREE]
+
+
+def layered(structure):
+    """A posterior with a prior for each leaf and one leaf held, its nF, and its outputs' covariance."""
+    operator = mixed.fisher(structure)
+    information = 50 * np.asarray(operator.to_dense())[FREE][:, FREE]
+    covariance = jacobian() @ np.linalg.solve(information + np.diag(TAUS[FREE]), jacobian().mT)
+    belief = posterior(operator, PARAMS, prior_precision=PRIOR, prior_mean=mixed.params(1), count=50)
+    return belief, information, covariance
+
+
+@pytest.mark.parametrize("structure", ["dense", "diagonal", "kfac"])
+def test_every_structure_agrees_with_its_dense_matrix(structure):
+    belief, information, covariance = layered(structure)
+    precision, offset = information + np.diag(TAUS[FREE]), (THETA - flatten(mixed.params(1)))[FREE]
+    np.testing.assert_allclose(belief.predict(mixed.MODEL, TOKENS, covariance=True)[1], covariance)
 
     draw = jax.jit(jax.vmap(lambda key: ravel_pytree(belief.sample(key))[0]))
-    white = np.asarray(draw(jax.random.split(jax.random.key(0), 4000)) - theta) @ np.linalg.cholesky(
-        precision
-    )
-    np.testing.assert_allclose(white.T @ white / 4000, np.eye(12), atol=0.08)
+    noise = np.asarray(draw(jax.random.split(jax.random.key(0), 8000)) - THETA)
+    white = noise[:, FREE] @ np.linalg.cholesky(precision)
+    np.testing.assert_allclose(white.T @ white / 8000, np.eye(23), atol=0.06)
+    assert not noise[:, ~FREE].any()
 
-    tau, values = belief.fit_prior().prior_precision, np.linalg.eigvalsh(information)
-    assert tau * (theta @ theta) == pytest.approx(np.sum(values / (values + tau)), rel=1e-5)
-    assert belief.to_ewc(count=8)(unravel(theta + 1)) == pytest.approx(precision.sum() / 2 / 8)
+    log_det = np.linalg.slogdet(precision / TAUS[FREE])[1]
+    assert belief.log_evidence(0.3) == pytest.approx(-50 * 0.3 - (TAUS[FREE] @ offset**2 + log_det) / 2)
+    taus = per_entry(PARAMS, [np.inf, *jax.tree.leaves(belief.fit_prior().prior_precision)])[FREE]
+    determined = np.diag(np.linalg.solve(information + np.diag(taus), information))
+    for tau in np.unique(taus[taus > 1e-9]):
+        assert tau * (offset**2)[taus == tau].sum() == pytest.approx(determined[taus == tau].sum(), rel=1e-4)
+
+
+def test_class_probabilities_by_probit_and_by_sampling():
+    belief, _, covariance = layered("kfac")
+    logits, variances = np.asarray(mixed.apply(PARAMS, TOKENS)), np.einsum("nkk->nk", covariance)
+    expected = special.softmax(logits / np.sqrt(1 + np.pi / 8 * variances), 1)
+    np.testing.assert_allclose(belief.predict_probabilities(mixed.MODEL, TOKENS), expected)
+    draws = [RNG.multivariate_normal(*pair, 40_000) for pair in zip(logits, covariance, strict=True)]
+    options = {"method": "sampled", "key": jax.random.key(0), "samples": 40_000}
+    sampled = belief.predict_probabilities(mixed.MODEL, TOKENS, **options)
+    np.testing.assert_allclose(sampled, special.softmax(draws, 2).mean(1), atol=0.005)
+
+
+def test_the_last_layer_alone_is_the_model_with_its_body_as_context():
+    prior = dict.fromkeys(PARAMS) | {"head": 2.0}
+    held = posterior(mixed.fisher("kfac"), PARAMS, prior_precision=prior).predict(mixed.MODEL, TOKENS)
+    head = Model(lambda head, x, body: mixed.apply(body | {"head": head}, x), Categorical())
+    operator = fisher(head, PARAMS["head"], (TOKENS, None, None, PARAMS), structure="kfac")
+    belief = posterior(operator, PARAMS["head"], prior_precision=2.0)
+    np.testing.assert_allclose(held, belief.predict(head, TOKENS, context=PARAMS))
+
+
+@pytest.mark.parametrize("structure", ["dense", "kfac"])
+def test_the_evidence_has_gradients_in_the_prior_and_the_noise(structure):
+    """Two outputs make eigenvalues repeat, where those of eigenvectors have none."""
+    model = Model(lambda p, x: x @ p["w"] + p["b"], Gaussian())
+    y, design = np.column_stack([Y, Y[::-1]]), np.column_stack([X, np.ones(20)])
+    point, taus = np.log([0.5, 2.0, 0.3]), np.array([2.0, 2.0, 2.0, 0.3])
+    mode = np.linalg.solve(4 * design.T @ design + np.diag(taus), 4 * design.T @ y)
+    params = {"w": mode[:3], "b": mode[3]}
+    unit = fisher(model, params, (X, y), structure=structure)
+
+    def ours(logs):
+        scale, w, b = jnp.exp(logs)
+        belief = posterior(scale**-2 * unit, params, prior_precision={"w": w, "b": b})
+        return belief.log_evidence(Model(model.apply, Gaussian(scale)).loss(params, (X, y)))
+
+    def exact(logs):
+        scale, w, b = np.exp(logs)
+        return stats.multivariate_normal(cov=X @ X.T / w + 1 / b + scale**2 * np.eye(20)).logpdf(y.T).sum()
+
+    value, slopes = jax.jit(jax.value_and_grad(ours))(point)
+    np.testing.assert_allclose(value, exact(point))
+    np.testing.assert_allclose(
+        slopes, [(exact(point + h) - exact(point - h)) / 2e-5 for h in 1e-5 * np.eye(3)], 1e-6
+    )
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("structure", ["dense", "kfac"])
+def test_in_float32_the_variances_are_right_or_it_warns(structure):
+    rng, model, warned = np.random.default_rng(0), Model(LINEAR.apply, Gaussian(0.01)), []
+    for spread in 10 ** np.arange(-4, -0.9, 0.25):
+        x = np.float32(rng.normal(size=(2000, 1)) + spread * rng.normal(size=(2000, 5)))
+        operator = fisher(model, np.ones(5, np.float32), (x,), structure=structure)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            belief = posterior(operator, np.ones(5, np.float32))
+        warned.append(any("float64" in str(warning.message) for warning in caught))
+        if not warned[-1]:
+            expected = np.diag(np.linalg.inv(np.float64(x).T @ x / 1e-4 + np.eye(5)))
+            np.testing.assert_allclose(belief.predict(model, np.eye(5))[1], expected, rtol=0.1)
+    assert warned[0] and not any(warned[-5:])
 
 
 def test_the_penalty_makes_learning_in_two_parts_equal_learning_at_once():
@@ -101,3 +184,12 @@ def test_misuse_is_named():
         posterior(0 * ones, np.ones(3), prior_precision=0.0).predict(LINEAR, X)
     with pytest.raises(ValueError, match="couples"):
         posterior(ones, np.ones(3)).predict(Model(lambda w, x: (x - x.mean(0)) @ w, Gaussian()), X)
+    with pytest.raises(ValueError, match="not logits"):
+        posterior(ones, np.ones(3)).predict_probabilities(LINEAR, X)
+    for prior, message in [({"head": 1.0}, "shaped like params"), (PRIOR | {"table": 0.0}, "table.*above 0")]:
+        with pytest.raises(ValueError, match=message):
+            posterior(mixed.fisher("kfac"), PARAMS, prior_precision=prior)
+    with pytest.raises(ValueError, match="both fixed or neither"):
+        posterior(
+            mixed.fisher("kfac"), PARAMS, prior_precision=PRIOR | {"head": {"w": 1.0, "b": None}}
+        ).log_evidence(0)

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 from natgrad import Batch, Model, fisher_scoring
 from natgrad.inference import objective
@@ -16,34 +16,13 @@ from natgrad.likelihoods import (
     HeteroscedasticGaussian,
     Laplace,
     Poisson,
+    StudentT,
+    Weighted,
+    from_distribution,
 )
+from tests.inference.regressions import close, decay, glm, linear, regression
 
 pytestmark = [pytest.mark.float32, pytest.mark.filterwarnings("error::RuntimeWarning")]
-
-
-def linear(w, x):
-    return x @ w
-
-
-def decay(p, x):
-    return p["a"] * jnp.exp(-p["k"] * x)
-
-
-def glm(likelihood, x, y, weights=None, start=0.0, **options):
-    x = np.asarray(x, float)
-    x = np.column_stack([np.ones(len(x)), x]) if x.ndim == 1 else x
-    batch = Batch(x, np.asarray(y, float), weights)
-    return fisher_scoring(Model(linear, likelihood), np.zeros(x.shape[1]) + start, batch, **options)
-
-
-def close(actual, expected, rtol=1e-8, **options):
-    np.testing.assert_allclose(actual, expected, rtol=rtol, **options)
-
-
-def regression(seed=0):
-    rng = np.random.default_rng(seed)
-    x = np.column_stack([np.ones(40), rng.normal(size=(40, 2))])
-    return rng, x, x @ [0.5, 1.0, -0.5]
 
 
 def test_healthy_logistic():
@@ -52,12 +31,13 @@ def test_healthy_logistic():
     close(fit.params, [-np.log(3), 2 * np.log(3)], 1e-14)
     close(fit.standard_errors, np.sqrt([4 / 3, 8 / 3]))
     assert str(fit).splitlines()[-1].split() == [
-        "θ[1]",
+        "params[1]",
         "2.19722",
         "1.63299",
         "1.63299",
         "-1.00338",
         "5.39783",
+        "0.178457",
     ]
 
 
@@ -126,7 +106,7 @@ def test_extreme_but_healthy_data_converge(likelihood, x, y, expected):
 def test_collinear_columns_are_named_and_the_others_keep_their_errors(likelihood):
     rng, x, mean = regression()
     y = rng.poisson(np.exp(mean)) + rng.random(40) * isinstance(likelihood, Laplace)
-    with pytest.warns(RuntimeWarning, match=r"rank 3 of 4.* θ\[2\], θ\[3\]\."):
+    with pytest.warns(RuntimeWarning, match=r"rank 3 of 4.* params\[2\], params\[3\]\."):
         fit = glm(likelihood, np.column_stack([x, 1e6 * x[:, 2]]), y)
     full = glm(likelihood, x, y)
     assert not fit.converged
@@ -156,8 +136,11 @@ def test_agrees_with_statsmodels(name, likelihood, family, dispersion):
     close(fit.standard_errors, theirs.bse, 1e-7)
     close(fit.dispersion, theirs.scale)
     close(np.transpose(fit.intervals(level=0.9)), theirs.conf_int(0.1), 1e-6)
+    close(fit.p_values, theirs.pvalues, 1e-6)
+    close(fit.deviance, theirs.deviance)
     if name != "cpunish" or not pearson:  # statsmodels divides a quasi-likelihood by φ
-        close(fit.log_likelihood, theirs.llf)
+        close([fit.log_likelihood, fit.aic], [theirs.llf, theirs.aic])
+    close(np.transpose(fit.predict(x)), theirs.get_prediction(x).summary_frame().iloc[:, [0, 2, 3]], 1e-6)
     robust = (
         sm.OLS(y, x).fit(cov_type="HC0")
         if name == "longley"
@@ -233,7 +216,8 @@ def test_a_nonlinear_model_agrees_with_curve_fit(unit):
     x = np.linspace(0, 4, 30)
     y = 3 * np.exp(-0.8 * x) + 0.1 * np.random.default_rng(0).normal(size=30)
     start = {"a": 0.0, "k": jnp.float32(3), "count": np.int32(7), "none": None}
-    fit = fisher_scoring(Model(decay, Gaussian()), start, (x, unit * y), dispersion="pearson")
+    with pytest.warns(UserWarning, match="held fixed, not fitted: count"):
+        fit = fisher_scoring(Model(decay, Gaussian()), start, (x, unit * y), dispersion="pearson")
     best, covariance = optimize.curve_fit(lambda x, a, k: a * np.exp(-k * x), x, y, xtol=1e-14, ftol=1e-14)
     close([fit.params["a"] / unit, fit.params["k"]], best, 1e-7)
     close(fit.covariance / np.outer([unit, 1], [unit, 1]), covariance, 1e-6)
@@ -259,6 +243,11 @@ def test_categorical_needs_a_reference_class():
     model = Model(lambda w, x: jnp.pad(x @ w, ((0, 0), (1, 0))), Categorical())
     fit = fisher_scoring(model, np.zeros((3, 2)), (x, y))
     close([fit.params, fit.standard_errors], [theirs.params, theirs.bse], 1e-7)
+    p, lower, upper = fit.predict(x)
+    close(p, theirs.predict(x))
+    slopes = -x[:, :, None] * (p[:, 1:] / (1 - p[:, :1]))[:, None]  # of the first class's log odds
+    errors = np.sqrt(np.einsum("ni,ij,nj->n", slopes.reshape(40, 6), fit.covariance, slopes.reshape(40, 6)))
+    close(special.logit(upper[:, 0]) - special.logit(lower[:, 0]), 2 * stats.norm.ppf(0.975) * errors)
 
 
 def test_a_predicted_scale_has_its_closed_form():
@@ -322,6 +311,14 @@ def test_a_second_fit_does_not_compile(caplog):
         (Gaussian(), [0, 1], [0, 2], {"dispersion": "pearson"}, "more observations"),
         (Poisson(), [0, 1], [1, 2], {"dispersion": "ml"}, "one of"),
         (Laplace(), [0, 1], [1, 2], {"dispersion": "pearson"}, "one of"),
+        (StudentT(), [0, 1], [1, 2], {"dispersion": ("size",)}, "a tuple from"),
+        (Poisson(), [0, 1], [1, 2], {"weight_kind": "analytic"}, "weight_kind"),
+        (Poisson(), [0, 1], [1, 2], {"clusters": [1, 2, 3]}, "one label for each"),
+        (Poisson(), [0, 1], [1, 2], {"clusters": [1, np.nan]}, "no cluster"),
+        (Poisson(), [0, 1], [1, 2], {"clusters": ["a", None]}, "no cluster"),
+        (Poisson(), [0, 1], [1, 2], {"clusters": ["a", "a"]}, "one cluster"),
+        (Weighted(Poisson(), 2.0), [0, 1], [1, 2], {}, "weighted or smoothed"),
+        (from_distribution(print, 0), [0, 1], [1, 2], {}, "no `root`"),
     ],
 )
 def test_bad_data_and_options_are_named(likelihood, x, y, options, message):
@@ -341,3 +338,53 @@ def test_bad_data_and_options_are_named(likelihood, x, y, options, message):
 def test_unfit_models_are_refused(apply, params, message):
     with pytest.raises(ValueError, match=message):
         fisher_scoring(Model(apply, Gaussian()), params, (np.array([1.0, 3.0]), np.array([0.0, 1.0])))
+
+
+def hill(b, x):
+    return b[0] + b[1] / (1 + (x / b[2]) ** b[3])
+
+
+def dose_response(slope):
+    x = np.repeat([0, 0.1, 0.3, 1, 3, 10], 5)
+    return x, hill([1, 4, 0.8, slope], x) + 0.05 * np.random.default_rng(0).normal(size=30)
+
+
+def test_a_hessian_that_is_nan_costs_only_the_sandwich():
+    x, y = dose_response(1.4)
+    fit = fisher_scoring(Model(hill, Gaussian()), np.array([0, 3, 1, 1.5]), (x, y), dispersion="pearson")
+    best, covariance = optimize.curve_fit(
+        lambda x, *b: hill(b, x), x, y, [0, 3, 1, 1.5], xtol=1e-14, ftol=1e-14
+    )
+    close([fit.params, fit.standard_errors], [best, np.sqrt(np.diag(covariance))], 1e-6)
+    assert fit.converged and "no sandwich" in fit.message and np.isnan(fit.sandwich_errors).all()
+
+
+@pytest.mark.parametrize("slope", [0.7, 1.0, 1.5])
+def test_rows_without_a_derivative_are_named_at_the_start_or_on_the_way(slope):
+    with pytest.raises(ValueError, match=r"not finite in rows 0, 1, 2, 3, 4 \("):
+        fisher_scoring(Model(hill, Gaussian()), np.array([0, 3, 1, slope]), dose_response(0.8))
+
+
+def test_damped_steps_arrive_where_plain_ones_strand_a_parameter():
+    """The model and the far start of NIST's MGH10, on data made from a known answer."""
+    model, truth = Model(lambda b, x: b[0] * jnp.exp(b[1] / (x + b[2])), Gaussian()), [0.0056, 6181.0, 345.0]
+    x = np.arange(50.0, 130, 5)
+    data, start = (x, truth[0] * np.exp(truth[1] / (x + truth[2]))), np.array([2, 400_000, 25_000.0])
+    fit = fisher_scoring(model, start, data)
+    assert fit.converged
+    close(fit.params, truth)
+    with pytest.warns(RuntimeWarning, match="within 20 steps"):
+        assert not fisher_scoring(model, start, data, max_steps=20).converged
+
+
+def test_a_gaussian_fit_that_runs_off_is_not_called_separated():
+    with pytest.warns(RuntimeWarning, match=r"plateau.* k "):
+        fisher_scoring(
+            Model(decay, Gaussian()), {"a": 1.0, "k": 2.0}, (np.arange(30.0), np.eye(30)[0] - 0.01)
+        )
+
+
+def test_a_users_wrong_root_is_caught():
+    wrong = type("Mine", (Poisson,), {"root": lambda *args: 1.15 * Poisson.root(*args)})
+    with pytest.raises(ValueError, match="root disagrees"):
+        glm(wrong(), [0, 1], [2, 6])

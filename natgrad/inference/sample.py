@@ -1,0 +1,200 @@
+"""The data of a fit, checked: what its weights stand for, and which of its rows are independent."""
+
+import hashlib
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from natgrad.checks import is_float, require_choice
+from natgrad.estimation.audit import Audit
+from natgrad.estimation.examples import Examples
+from natgrad.inference import labels, objective
+from natgrad.inference.objective import Objective, Place, flatten, to_float64
+from natgrad.model import Batch, Model, as_batch, expand, keep
+
+MAX_PARAMETERS = 10_000
+_SHARES_AS_TRIALS = (
+    "The targets are shares and the rows have weights, so each weight is taken as the number of trials "
+    'behind its share. Say so with weight_kind="variance", or use Binomial() with (successes, failures). If '
+    'the weights count repeated rows, pass weight_kind="frequency".'
+)
+
+
+class Sample(NamedTuple):
+    """What a fit works on.
+
+    Attributes:
+        problem: L. Under variance weights, targets with units are in it divided by their own spread.
+        counts: How many observations each term stands for.
+        log_spreads: Σ log of those spreads, which the density of the targets as given has to lose.
+        clusters: Each row's cluster, numbered from 0, or None.
+        names: Of the entries of θ.
+        columns: Of the inputs, if they were a table.
+        context: The batch's.
+        digest: Equal for equal targets and weights.
+        audit: Raises unless the rows are separate and free of noise at a given θ.
+    """
+
+    problem: Objective
+    counts: np.ndarray
+    log_spreads: float
+    clusters: np.ndarray | None
+    names: tuple[str, ...]
+    columns: tuple[str, ...]
+    context: Any
+    digest: str
+    audit: Callable[[np.ndarray], None]
+
+
+def read_sample(model: Model, params: Any, data: Any, weight_kind: str | None, clusters: Any) -> Sample:
+    like = _start(params)
+    columns: tuple[str, ...] = ()
+    if isinstance(data, tuple | list) and data:
+        labels.require_aligned(*data[:3], clusters)
+        columns, data = labels.columns_of(data[0]), (labels.as_numbers(data[0]), *data[1:])
+    given = to_float64(as_batch(data))
+    batch = jax.device_put(given)
+    _require_finite_loss(model, like, batch)
+    audit = partial(_audit, model, like, batch)
+    audit(flatten(like))
+    weights = np.ones(len(given.targets)) if given.weights is None else np.asarray(given.weights, float)
+    if weight_kind is None and _are_weighted_shares(model.likelihood, np.asarray(given.targets), weights):
+        warnings.warn(_SHARES_AS_TRIALS, stacklevel=3)
+        weight_kind = "variance"
+    require_choice("weight_kind", weight_kind or "frequency", ("frequency", "variance"))
+    if weight_kind == "variance" and model.likelihood.output_units == "mixed":
+        raise ValueError(
+            f"Under {model.likelihood} the model predicts the variance. Put the weights into that prediction."
+        )
+
+    if weight_kind == "variance" and model.likelihood.output_units == "targets":
+        standardised = Model(_Standardised(model), model.likelihood)
+        roots: Any = np.sqrt(weights)
+        targets = expand(roots, given.targets) * batch.targets
+        problem = Objective(
+            standardised, like, Batch((batch.inputs, roots), targets, roots > 0, batch.context)
+        )
+        per_term = (roots.T * problem.weights.T).T
+        log_spreads = -np.log(per_term[per_term > 0]).sum()
+    else:
+        problem, log_spreads = Objective(model, like, batch), 0.0
+    counts = 1.0 * (problem.weights > 0) if weight_kind == "variance" else problem.weights
+
+    used: Any = weights.reshape(len(weights), -1).any(1)
+    found = _coefficient_columns(model, like, given, used, columns) if columns else []
+    observed = np.asarray(given.targets, float)[weights > 0], weights[weights > 0]
+    return Sample(
+        problem,
+        counts,
+        log_spreads,
+        None if clusters is None else _numbered(clusters, used),
+        labels.parameter_names(like, found),
+        columns,
+        given.context,
+        hashlib.sha256(b"".join(x.tobytes() for x in observed)).hexdigest(),
+        audit,
+    )
+
+
+def _start(params: Any) -> Any:
+    like = to_float64(params)
+    if not 0 < (size := flatten(like).size) <= MAX_PARAMETERS:
+        raise ValueError(
+            f"params holds {size:,} floats; Fisher scoring takes 1 to {MAX_PARAMETERS:,}. Integers are "
+            "held fixed: start from 0.0, not 0. Train larger models with natural_gradient."
+        )
+    leaves = jax.tree.leaves_with_path(like)
+    if fixed := [
+        labels.leaf_name(path) for path, x in leaves if jnp.issubdtype(jnp.result_type(x), np.integer)
+    ]:
+        warnings.warn(
+            f"Integers in params are held fixed, not fitted: {labels.listed(fixed)}. To fit them, start from "
+            "floats, as 0.0. To keep them fixed without this warning, pass them as the batch's context.",
+            stacklevel=4,
+        )
+    return like
+
+
+def _require_finite_loss(model: Model, like: Any, batch: Batch) -> None:
+    if not np.isfinite(jax.jit(Model.loss)(model, like, batch)):
+        model.loss(like, batch)  # outside jit it names bad weights, targets and inputs
+        raise ValueError(
+            "The loss is not finite at the start. Start from other params, or rescale the inputs."
+        )
+    if jax.eval_shape(model.outputs, like, batch).dtype != np.float64:
+        raise ValueError("The model rounds its outputs below float64. Let it follow its parameters' dtype.")
+
+
+def _audit(model: Model, like: Any, batch: Batch, theta: np.ndarray) -> None:
+    """It runs again at the estimate, because parameters that start at 0 can hide a coupling."""
+    params = objective.unflatten(theta, like)
+    if any(Audit(model, params).faults(batch).values()) or _draws_noise.eval_shape(model, params, batch):
+        raise ValueError(
+            "The model couples its examples or draws noise, as BatchNorm and dropout do in training mode. "
+            "Use evaluation mode, centre the inputs beforehand, and pass any per-row array in `inputs`."
+        )
+
+
+@jax.jit
+def _draws_noise(model: Model, params: Any, batch: Batch) -> tuple:
+    """Empty unless it does, which shapes alone show."""
+    return tuple(Examples(model, params, batch).keys)
+
+
+def _are_weighted_shares(likelihood: Any, targets: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether the weights could be trials. Read as repeats, those would make the sandwich far too small."""
+    if not likelihood.has_logits or likelihood.target_ndim != likelihood.event_ndim or not is_float(targets):
+        return False
+    weighted = targets[(weights != 0) & (weights != 1)]
+    return bool(((weighted > 0) & (weighted < 1)).any())
+
+
+@dataclass(frozen=True)
+class _Standardised:
+    """√w·f. Its errors on √w·y have the likelihood's variance, where those of f on y have that over w."""
+
+    model: Model
+
+    def __call__(self, params: Any, inputs: Any, context: Any = None) -> jax.Array:
+        f = self.model.outputs(params, Batch(inputs[0], context=context))
+        return expand(inputs[1], f) * keep(f, inputs[1])
+
+
+def _coefficient_columns(
+    model: Model, like: Any, batch: Batch, used: np.ndarray, columns: tuple[str, ...]
+) -> list[str | None]:
+    # Beside the start, since a parameter that is 0 can hide another.
+    at = Place(flatten(like) + (flatten(like) == 0), like, {})
+
+    def sensitivity(rows: np.ndarray) -> np.ndarray:
+        jacobian = objective.jacobian(model, Batch(rows, context=batch.context), at)
+        return np.abs(jacobian).reshape(len(rows), -1, at.theta.size).sum(1)
+
+    return labels.coefficient_columns(columns, batch.inputs[used], sensitivity)
+
+
+def _numbered(clusters: Any, used: np.ndarray) -> np.ndarray:
+    """Numbers from 0 for the labels of the rows that count. The others, whose scores are zero, get 0."""
+    clusters = np.asarray(clusters)
+    if clusters.shape != used.shape:
+        raise ValueError(f"clusters must hold one label for each of {len(used)} rows; got {clusters.shape}.")
+    try:
+        names, inverse = np.unique(clusters[used], return_inverse=True)
+        missing = (names != names).any()
+    except TypeError:  # None or NaN among text
+        missing = True
+    if missing:
+        raise ValueError("Some rows have no cluster. Give each a label of one type, or weight 0.")
+    if len(names) < 2:
+        raise ValueError(
+            "All rows are in one cluster, but clustered errors compare several, and need dozens."
+        )
+    numbers = np.zeros(len(used), int)
+    numbers[used] = inverse
+    return numbers
