@@ -5,6 +5,8 @@ nav:
   - README.md
   - docs/fisher.md
   - docs/models.md
+  - docs/objectives.md
+  - docs/operators.md
   - docs/optimizer.md
   - docs/integrations.md
   - docs/ewc.md

@@ -1,7 +1,8 @@
 """Time the exact diagonal and K-FAC Fisher beside `vmap(grad)`, BackPACK and curvlinops.
 
 natgrad runs at its defaults. Every other method gets the best of several chunk sizes, and its result is
-compared with natgrad's. Times leave out compiling. PyTorch and the two peers are optional.
+compared with natgrad's. The methods then take turns, and the median of each is reported, without compiling.
+PyTorch and the two peers are optional.
 """
 
 import multiprocessing
@@ -28,6 +29,7 @@ from natgrad.likelihoods import Categorical
 
 STRUCTURES = {"diagonal": "exact diagonal", "kfac": "exact K-FAC"}
 METHODS = ("natgrad", "BackPACK", "curvlinops", "vmap(grad)")
+ROUNDS = 5
 AGREEMENT = 1e-3  # the relative difference in float32 below which two results are the same quantity
 
 
@@ -43,11 +45,23 @@ def timed(run: Callable[[], Any], budget: float = 0.7) -> tuple[float, Any]:
 
 
 def tuned(run: Callable[[int], Any], chunks: list[int]) -> tuple[dict[str, Any], Any]:
-    """The time of `run(chunk)` at the best of `chunks`, and its result."""
+    """The time of `run(chunk)` at each of `chunks`, the call at the best, and its result."""
     times = {}
     for chunk in chunks:
-        times[chunk], result = timed(partial(run, chunk))
-    return {"seconds": min(times.values()), "seconds_by_chunk": times}, result
+        times[chunk], result = timed(partial(run, chunk), budget=0.3)
+    return {"seconds_by_chunk": times, "run": partial(run, min(times, key=times.__getitem__))}, result
+
+
+def time_in_turns(rows: list[dict[str, Any]]) -> None:
+    """Replace each row's "run" by its median "seconds". Taking turns spreads the machine's drift over all."""
+    runs, times = [row.pop("run") for row in rows], []
+    for run in runs * ROUNDS:
+        time.sleep(0.05)  # the threads of the last library spin for a moment
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - start)
+    for i, row in enumerate(rows):
+        row["seconds"] = statistics.median(times[i :: len(rows)])
 
 
 def mean_over_chunks(function: Callable[..., Params]) -> Callable[..., Params]:
@@ -101,10 +115,11 @@ def compare(name: str, examples: int) -> dict[str, Any]:
 
     gradient = mean_over_chunks(lambda p, x, y: jax.grad(model.loss)(p, (x, y)))
     record = {"examples": examples, "parameters": sum(leaf.size for leaf in jax.tree.leaves(params))}
-    record["gradient"] = one_pass = tuned(partial(gradient, params, x, y), chunks)[0]
+    record["gradient"] = tuned(partial(gradient, params, x, y), chunks)[0]
     for structure in STRUCTURES:
-        seconds, F = timed(partial(natgrad.fisher, model, params, (x, y), structure=structure), budget=2.0)
-        rows: dict[str, Any] = {"natgrad": {"seconds": seconds}}
+        estimate = partial(natgrad.fisher, model, params, (x, y), structure=structure)
+        rows: dict[str, Any] = {"natgrad": {"run": estimate}}
+        record[structure], F = rows, estimate()
         if structure == "diagonal":
             ours = F.diagonal()
             by_vmap = mean_over_chunks(partial(diagonal_by_vmap, model.apply))
@@ -120,14 +135,17 @@ def compare(name: str, examples: int) -> dict[str, Any]:
                 continue
             row, result = tuned(method[0], chunks)
             rows[peer] = row | {"difference": difference(method[1](result), weights_of(ours))}
-        for method, row in rows.items():
+    time_in_turns(
+        [record["gradient"], *(row for s in STRUCTURES for row in record[s].values() if "run" in row)]
+    )
+    for structure in STRUCTURES:
+        for method, row in record[structure].items():
             if "seconds" in row:
-                row["gradient_passes"] = row["seconds"] / one_pass["seconds"]
-                row["times_natgrad"] = row["seconds"] / seconds
+                row["gradient_passes"] = row["seconds"] / record["gradient"]["seconds"]
+                row["times_natgrad"] = row["seconds"] / record[structure]["natgrad"]["seconds"]
             print(
                 name, structure, method, {k: v for k, v in row.items() if k != "seconds_by_chunk"}, flush=True
             )
-        record[structure] = rows
     return record
 
 

@@ -1,4 +1,7 @@
 import ast
+import collections
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,3 +34,38 @@ assert dict(jax.config.values) == before
 assert not {"flax", "matplotlib", "orbax", "pooch", "rich", "sklearn", "tyro"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def modules():
+    """Each module's name, with its syntax tree."""
+    root = Path(natgrad.__file__).parent
+    for path in root.rglob("*.py"):
+        yield (
+            ".".join(path.relative_to(root.parent).with_suffix("").parts),
+            ast.parse(path.read_text("utf-8")),
+        )
+
+
+def test_operators_have_no_import_cycle():
+    graph = {
+        name: [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+        for name, tree in modules()
+        if name.startswith("natgrad.operators")
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # which raises for a cycle
+    assert order.index("natgrad.operators.base") < order.index("natgrad.operators.kronecker")
+
+
+def test_no_package_uses_the_private_members_of_another():
+    defined, used = collections.defaultdict(set), set()
+    for name, tree in modules():
+        package = name.split(".")[1]
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                defined[package].add(node.name)
+            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") not in ("self", "cls"):
+                used.add((package, node.attr))
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("natgrad"):
+                used.update((package, alias.name) for alias in node.names)
+    private = {name for names in defined.values() for name in names if re.match("_[a-zA-Z]", name)}
+    assert [(package, name) for package, name in used if name in private - defined[package]] == []

@@ -66,8 +66,8 @@ class Examples:
     def one(self, leaves: list[Array], context: PyTree, inputs: PyTree, row: Array) -> Array:
         """One example's outputs. Each `row` has dropout masks of its own, however the data is batched."""
         values, structure = jax.tree.flatten(context)
-        context = structure.unflatten(
-            noise.folded(x, row) if i in self.keys else x for i, x in enumerate(values)
+        context = jax.tree.unflatten(
+            structure, [noise.folded(x, row) if i in self.keys else x for i, x in enumerate(values)]
         )
         return self.together(leaves, jax.tree.map(lambda x: x[None], inputs), context)[0]
 

@@ -21,7 +21,7 @@ from natgrad.checks import (
 )
 from natgrad.estimation.estimators import ESTIMATORS, part_key
 from natgrad.estimation.examples import Examples
-from natgrad.estimation.implicit import Implicit, stacked_runs
+from natgrad.estimation.implicit import Implicit, Run, stacked_runs
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.estimation.reading import Item, Request, read
 from natgrad.estimation.sums import Sums, batch_sums, operator_of
@@ -112,7 +112,8 @@ def _explicit(
 def _implicit(
     request: Request, params: PyTree, stream: Iterator[tuple[Item, ...]], key: Array | None
 ) -> Operator:
-    dtype, runs, counts = working_dtype(params), [], []
+    dtype, counts = working_dtype(params), []
+    runs: list[Run] = []
     # Copies, which outlive a loader that refills its buffers and a step that donates the parameters.
     pieces = [
         [x._replace(batch=map_rows(jnp.array, masked(x.batch, separate=True))) for x in items]
@@ -162,7 +163,7 @@ def _counted(sums: Sums, validity: Array) -> Sums:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _add(sums: list[Sums], more: list[Sums]) -> list[Sums]:
-    if jax.tree.structure(sums) != jax.tree.structure(more):
+    if [(x.blocks, x.swaps) for x in sums] != [(x.blocks, x.swaps) for x in more]:
         raise ValueError(
             "The model uses its parameters differently from batch to batch. Add up one Fisher for each kind."
         )

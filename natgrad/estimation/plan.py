@@ -98,7 +98,8 @@ def find_layers(
     require_count("max_factor_size", max_factor_size)
     traces, space, leaves = [examples.trace for examples in parts], parts[0].space, parts[0].leaves
     layers: dict[int, list[Layer]] = {}
-    reasons, fallbacks, joined = {}, [], {}
+    joined: dict[int, int] = {}  # each bias, and its weight
+    reasons, fallbacks = {}, []
     # Tables come last, since one that is a layer's bias is joined to that instead.
     for i in sorted(range(len(leaves)), key=lambda i: any(trace.tables[i] for trace in traces)):
         others = [use for trace in traces for use in trace.others[i]]

@@ -3,7 +3,6 @@
 Where a site reads M ∘ W, the gradient of W is M ∘ Σₚ aₚ·gₚᵀ.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -52,7 +51,7 @@ class Scale(NamedTuple):
         shape = [size if axis in self.varies else 1 for axis, size in enumerate(leaf)]
         strides = [stride * (axis in self.varies) for axis, stride in enumerate(strides_of(shape))]
         written, read = (
-            functools.reduce(jnp.add, entries(*view, strides))
+            jnp.asarray(sum(map(jnp.asarray, entries(*view, strides))))
             for view in ((self.view.axes, self.view.start), (axes, start))
         )
         table = jnp.zeros(math.prod(shape), value.dtype)

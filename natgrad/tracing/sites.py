@@ -117,7 +117,7 @@ def find_site(eqn: JaxprEqn, path: Path, operand: int, view: View) -> Site | Non
     positions = math.prod(shape[axis] for axis in output_axes[1])
     probe = jax.ShapeDtypeStruct((*(length for _, length in view.spans), *result.shape), result.dtype)
     others = [id(v) for i, v in enumerate(eqn.invars) if i != operand]
-    source = (reading.kind, others, reading.input_axes, view.window, view.spans)
+    source: tuple = (reading.kind, others, reading.input_axes, view.window, view.spans)
     source += () if reading.kind == "dense" else (path,)
     return Site(
         reading.kind, path, operand, probe, roles, positions, inputs, cotangents, output, view, source
