@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import tokenize
 import types
 from typing import Any
 
@@ -62,7 +63,7 @@ def _source(part: Any, depth: int) -> str:
 def _text(part: Any) -> str | None:
     try:
         return inspect.getsource(part)
-    except (OSError, TypeError):  # typed at a prompt, or built in
+    except (OSError, TypeError, SyntaxError, tokenize.TokenError):  # built in, or not from a file of Python
         return None
 
 

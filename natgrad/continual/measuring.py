@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from natgrad.checks import NotFiniteError
-from natgrad.continual.learner import Examples
+from natgrad.continual.learner import EXCLUDED, Examples
 from natgrad.continual.records import Run
 from natgrad.continual.reports.metrics import calibration_error, r_squared, shared_temperature
 from natgrad.continual.strategies.base import RunState, Strategy
@@ -81,10 +81,10 @@ class Examiner:
         return outputs, np.asarray(targets_of(self.stream.y, self.tasks.view, rows, task))  # type: ignore[arg-type]
 
     def _score(self, outputs: np.ndarray, targets: np.ndarray) -> float:
-        score = (
-            r_squared(outputs, targets) if self.stream.regression else np.mean(outputs.argmax(1) == targets)
-        )
-        return round(float(score), 6)
+        if self.stream.regression:
+            return round(r_squared(outputs, targets), 6)
+        guesses = outputs.max(1) <= EXCLUDED  # a head that has seen no class yet scores as chance does
+        return round(float(np.where(guesses, 1 / outputs.shape[1], outputs.argmax(1) == targets).mean()), 6)
 
     def _own_metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float | None]:
         metrics = dict(self.metrics)

@@ -65,7 +65,7 @@ class Workers:
                     self.save()
                 if self.shared.folder:
                     checkpoint_path(self.shared.folder, run).unlink(missing_ok=True)
-                self.console.print(_outcome(run, member.stream.regression), soft_wrap=True)
+                self.console.print(_outcome(member), soft_wrap=True)
             if stop.is_set():
                 raise _Stopped
 
@@ -99,12 +99,13 @@ class _Stopped(Exception):
     """Another worker has failed, or the user has interrupted."""
 
 
-def _outcome(run: Run, regression: bool) -> str:
-    values = ", ".join(f"{name} {value:g}" for name, value in run.values.items())
+def _outcome(member: Member) -> str:
+    run, regression, trains = member.run, member.stream.regression, member.strategy.method.frozen is not True
+    values = ", ".join(f"{name} {value:g}" for name, value in run.values.items() if trains or name != "rate")
     result = "diverged"
     if run.status == "finished":
         result = ("R² {:.3f}" if regression else "{:.1%}").format(
             np.mean(run.accuracy[-1])
         ) + f" on {run.split} data"
     skipped = f", {run.skipped} steps skipped as not finite" if run.skipped else ""
-    return f"  {run.method} ({values}), seed {run.seed}: {result}, {run.seconds:.1f} s{skipped}"
+    return f"  {run.method}{f' ({values})' if values else ''}, seed {run.seed}: {result}, {run.seconds:.1f} s{skipped}"

@@ -171,6 +171,7 @@ def test_the_exact_heads_equal_their_joint_fits_and_are_saved(tmp_path):
     assert all(
         each.accuracy[0][1:] == [0, 0] for each in record.runs
     )  # no class is predicted before it is seen
+    assert {tuple(each.initial) for each in record.runs} == {(0.166667,) * 3}
     assert summarize(record)[2]["stored bytes"] == 4 * (6 + 6 * 4 + 10 + 1 + 2)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from natgrad.continual.strategies.base import CurrentTask
-from natgrad.continual.strategies.head import empty_triangles, packed, unpacked
+from natgrad.continual.strategies.head import cholesky, empty_triangles, packed, unpacked
 from natgrad.continual.strategies.mean import MeanHead
 
 
@@ -41,7 +41,7 @@ class GaussianHead(MeanHead):
             """L, with L·Lᵀ the shrunk covariance."""
             covariance = unpacked(scatter, width) / max(count, 1)
             covariance[np.diag_indices(width)] += statistics["shrinkage"] * (variance or 1)
-            return scipy.linalg.cholesky(covariance, lower=True)
+            return cholesky(covariance)
 
         if self.method.covariance == "pooled":
             own = {"solved": scipy.linalg.cho_solve((root(scatters[0], counts.sum()), True), means.T)}

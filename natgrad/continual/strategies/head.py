@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 
 from natgrad.checks import NotFiniteError
 from natgrad.continual.learner import Examples
@@ -117,6 +118,14 @@ def unpacked(triangle: np.ndarray, width: int) -> np.ndarray:
     matrix, lower = np.empty((width, width)), np.tri(width, dtype=bool)
     matrix[lower] = matrix.T[lower] = triangle
     return matrix
+
+
+def cholesky(matrix: np.ndarray) -> np.ndarray:
+    """L, with L·Lᵀ = `matrix`, which is used up."""
+    try:
+        return scipy.linalg.cholesky(matrix.T, lower=True, overwrite_a=True)
+    except ValueError as error:
+        raise NotFiniteError("A head's sums overflowed, or its shrinkage is below their rounding.") from error
 
 
 def merged(count: float, mean: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

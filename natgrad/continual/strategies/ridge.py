@@ -8,7 +8,7 @@ import scipy
 
 from natgrad.continual.learner import EXCLUDED
 from natgrad.continual.strategies.base import CurrentTask
-from natgrad.continual.strategies.head import ExactHead, empty_triangles, merged, packed, unpacked
+from natgrad.continual.strategies.head import ExactHead, cholesky, empty_triangles, merged, packed, unpacked
 
 
 class RidgeHead(ExactHead):
@@ -17,20 +17,22 @@ class RidgeHead(ExactHead):
     So W = (Sₓₓ + λI)⁻¹·Sₓᵧ, for the scatters S about the means. In the task scenario each head has its own.
     """
 
-    hyperparameters: ClassVar = {"shrinkage": 1.0}
+    hyperparameters: ClassVar = {"shrinkage": 0.1}
 
     def empty(self, width: int) -> dict[str, np.ndarray]:
         heads, outputs = self.learner.heads, self.learner.width
         shapes = {"count": (), "x": (width,), "y": (outputs,), "xy": (width, outputs)}
         shapes |= {"weights": (heads, width, outputs), "biases": (heads, outputs)}
         zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        if not self.learner.settings.regression:
+            zeros["biases"] += EXCLUDED
         return zeros | {"xx": empty_triangles(1, width)[0]}
 
     def added(
         self, statistics: Any, blocks: Iterator[tuple[np.ndarray, np.ndarray]], task: CurrentTask
     ) -> Any:
         head, weights, biases = task.number % self.learner.heads, statistics["weights"], statistics["biases"]
-        if head:
+        if head:  # a later head starts its own sums
             statistics = {name: np.zeros_like(value) for name, value in statistics.items()}
         count, mean_x, mean_y, xy = (statistics[name] for name in ("count", "x", "y", "xy"))
         xx = unpacked(statistics["xx"], len(mean_x))
@@ -42,7 +44,7 @@ class RidgeHead(ExactHead):
         sums = {"count": count, "x": mean_x, "y": mean_y, "xx": packed(xx), "xy": xy}
 
         xx[np.diag_indices_from(xx)] += task.values["shrinkage"] * (np.trace(xx) / count or 1)
-        weights[head] = scipy.linalg.cho_solve(scipy.linalg.cho_factor(xx.T, overwrite_a=True), xy)
+        weights[head] = scipy.linalg.cho_solve((cholesky(xx), True), xy)
         biases[head] = mean_y - mean_x @ weights[head]
         if not self.learner.settings.regression:
             biases[head, mean_y == 0] = EXCLUDED
