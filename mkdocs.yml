@@ -11,6 +11,11 @@ nav:
   - docs/integrations.md
   - docs/ewc.md
   - docs/runner.md
+  - docs/methods.md
+  - docs/strategies.md
+  - docs/networks.md
+  - docs/backbones.md
+  - docs/reports.md
   - docs/data.md
   - docs/inference.md
   - docs/calibration.md
