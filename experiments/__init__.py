@@ -1,1 +1,1 @@
-"""One script for each published result. Run one as `python -m experiments.NAME`."""
+"""One script for each published result. Run one as `python -m experiments.GROUP.NAME`."""

@@ -51,7 +51,7 @@ class Setup:
     size: Literal["cpu", "gpu"] = "cpu"
     """The size of the problems. JAX chooses the device."""
     data: Data = field(default_factory=Data)
-    out: Path = RESULTS
+    out: Path = RESULTS / "optimizers"
     """The folder of the records and figures."""
 
     @property

@@ -2,18 +2,20 @@ import dataclasses
 
 import pytest
 
-from experiments import empirical_fisher, full_sweeps, permuted_tasks, split_tasks
 from experiments.common import RESULTS
-from experiments.continual import main
+from experiments.continual import empirical_fisher, full_sweeps, permuted_tasks, split_tasks
+from experiments.continual.publishing import main
 from natgrad.continual import read_record
 
 EVERY = split_tasks.EXPERIMENTS | permuted_tasks.EXPERIMENTS | empirical_fisher.EXPERIMENTS
 EVERY |= full_sweeps.EXPERIMENTS
 
 
-@pytest.mark.parametrize("name", [name for name in EVERY if (RESULTS / f"{name}.json").exists()])
+@pytest.mark.parametrize(
+    "name", [name for name in EVERY if (RESULTS / "continual" / f"{name}.json").exists()]
+)
 def test_a_published_record_holds_the_methods_of_its_script(name):
-    record, script = read_record(RESULTS / f"{name}.json"), EVERY[name]
+    record, script = read_record(RESULTS / "continual" / f"{name}.json"), EVERY[name]
     assert record.settings.sweep_fraction == script.settings.sweep_fraction
     assert [method for method in record.methods if method not in script.methods] == []
     assert {len(record.results(method)) for method in record.methods} == {record.seeds}

@@ -86,7 +86,7 @@ def draw(record: dict) -> None:
         )
         right.xaxis.grid(False)
         right.legend(ncols=2, loc="upper center")
-        save_figure(fig, RESULTS / "kl_expansion.png")
+        save_figure(fig, RESULTS / "fisher" / "kl_expansion.png")
 
 
 def main() -> None:
@@ -112,7 +112,7 @@ def main() -> None:
             "Trained": distances(model, trained, digits),
         },
     }
-    write_record("kl_expansion", record)
+    write_record("kl_expansion", record, directory=RESULTS / "fisher")
     draw(record)
 
 

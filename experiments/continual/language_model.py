@@ -21,8 +21,8 @@ import optax
 import tyro
 
 import natgrad
-from experiments import gpt2
 from experiments.common import RESULTS, peak_memory, read_record, write_record
+from experiments.continual import gpt2
 from natgrad.continual.style import COLORS, figure, save_figure
 from natgrad.likelihoods import Categorical
 
@@ -158,7 +158,7 @@ def main(
     diagonal: tuple[float, ...] = (100.0, 10_000.0),
     kfac: tuple[float, ...] = (10.0, 1000.0),
     check_logits: bool = False,
-    out: Path = RESULTS,
+    out: Path = RESULTS / "continual",
     settings: tyro.conf.OmitArgPrefixes[Settings] = Settings(),
 ) -> None:
     """Run what the record lacks, and write language_model.json and language_model.png.

@@ -2,11 +2,11 @@
 
 The figure is the sweep, on validation data. The table has test accuracy at each one's best λ, and at 1e4.
 
-python -m experiments.empirical_fisher empirical_fisher
+python -m experiments.continual.empirical_fisher empirical_fisher
 """
 
-from experiments.continual import Experiment, main, powers
-from experiments.split_tasks import protocol
+from experiments.continual.publishing import Experiment, main, powers
+from experiments.continual.split_tasks import protocol
 from natgrad.continual import Method
 
 METHODS = [

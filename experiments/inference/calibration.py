@@ -60,7 +60,7 @@ def study(logits: np.ndarray, labels: np.ndarray, top: object, bottom: object) -
 
 
 def main(*, cifar: Path, data_dir: Path | None = None) -> None:
-    """Write results/calibration.json and its figure.
+    """Write results/inference/calibration.json and its figure.
 
     Args:
         cifar: An .npz of CIFAR-10 test `probabilities` and `labels`, from p-lambda/verified_calibration.

@@ -12,7 +12,7 @@ from natgrad.likelihoods import Bernoulli
 
 
 def main(*, rows: int = 1_000_000, columns: int = 50, repeats: int = 2) -> None:
-    """Write results/scoring_speed.json. Only natgrad's time includes the sandwich errors."""
+    """Write results/inference/scoring_speed.json. Only natgrad's time includes the sandwich errors."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, columns))
     y = (x @ rng.normal(size=columns) / columns**0.5 + rng.logistic(size=rows) > 0).astype(float)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from experiments.speed_networks import DEPTH, HEADS, LENGTH, WIDTH, Params
+from experiments.fisher.networks import DEPTH, HEADS, LENGTH, WIDTH, Params
 
 Method = tuple[Callable[[int], Any], Callable[[Any], dict[str, np.ndarray]]]
 

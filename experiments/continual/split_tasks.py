@@ -1,11 +1,11 @@
 """Split MNIST and Fashion-MNIST, in the task, domain and class scenarios, under van de Ven's protocol.
 
-python -m experiments.split_tasks split_mnist_task split_mnist_domain split_mnist_class
+python -m experiments.continual.split_tasks split_mnist_task split_mnist_domain split_mnist_class
 """
 
 from typing import Any
 
-from experiments.continual import Experiment, main, powers
+from experiments.continual.publishing import Experiment, main, powers
 from natgrad.continual import Method, Settings
 
 PROTOCOL: dict[str, Any] = {"stream": "split", "hidden": (400, 400), "steps": 2000, "refit": True}

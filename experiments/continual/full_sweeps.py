@@ -1,10 +1,10 @@
 """Natural gradient with Kronecker EWC on split MNIST, with λ chosen in runs of full length.
 
-python -m experiments.full_sweeps full_sweep_task full_sweep_class
+python -m experiments.continual.full_sweeps full_sweep_task full_sweep_class
 """
 
-from experiments.continual import Experiment, main, powers
-from experiments.split_tasks import UNIT_TRACE, protocol
+from experiments.continual.publishing import Experiment, main, powers
+from experiments.continual.split_tasks import UNIT_TRACE, protocol
 from natgrad.continual import Method
 
 METHODS = {

@@ -40,7 +40,7 @@ def main(
     parser.add_argument("--sweep-fraction", type=float, help="the length of the sweeps; 1 suits a GPU")
     parser.add_argument("--data-dir", type=Path, help="the data set's files, in the place of a download")
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="the working folder")
-    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--results", type=Path, default=RESULTS / "continual")
     parser.add_argument("--overwrite", action="store_true", help="run these methods afresh")
     flags = parser.parse_args(arguments)
     for name in flags.names:

@@ -23,7 +23,7 @@ import tyro
 
 import natgrad
 from experiments.common import RESULTS, peak_memory, write_record
-from experiments.speed_networks import CLASSES, NETWORKS, Params, draw
+from experiments.fisher.networks import CLASSES, NETWORKS, Params, draw
 from natgrad.continual.style import COLORS, figure, save_figure
 from natgrad.likelihoods import Categorical
 
@@ -152,7 +152,7 @@ def compare(name: str, examples: int) -> dict[str, Any]:
 def peers(*arguments: Any) -> dict[str, Any]:
     if find_spec("torch") is None:
         return dict.fromkeys(("BackPACK", "curvlinops"), "not installed")
-    from experiments.speed_peers import methods
+    from experiments.fisher.peers import methods
 
     return methods(*arguments)
 
@@ -202,8 +202,10 @@ def plot(networks: dict[str, Any], path: Path) -> None:
         save_figure(fig, path)
 
 
-def main(networks: tuple[str, ...] = tuple(NETWORKS), scale: float = 1.0, out: Path = RESULTS) -> None:
-    """Run the benchmark, and write fisher_speed.json and fisher_speed.png.
+def main(
+    networks: tuple[str, ...] = tuple(NETWORKS), scale: float = 1.0, out: Path = RESULTS / "fisher"
+) -> None:
+    """Run the benchmark, and write speed.json and speed.png.
 
     Args:
         networks: Any of mlp, cnn and transformer. The first is also run on ten times the data.
@@ -223,9 +225,9 @@ def main(networks: tuple[str, ...] = tuple(NETWORKS), scale: float = 1.0, out: P
         results = {name: compare(name, examples[name]) for name in networks}
     packages = ("torch", "backpack-for-pytorch", "curvlinops-for-pytorch")
     write_record(
-        "fisher_speed", {"networks": results, "ten_times_the_data": growth}, directory=out, packages=packages
+        "speed", {"networks": results, "ten_times_the_data": growth}, directory=out, packages=packages
     )
-    plot(results, out / "fisher_speed.png")
+    plot(results, out / "speed.png")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Permuted MNIST: 10 and 50 tasks on a small network, and 10 at van de Ven's size, which wants a GPU.
 
-python -m experiments.permuted_tasks permuted_mnist_10 permuted_mnist_50
+python -m experiments.continual.permuted_tasks permuted_mnist_10 permuted_mnist_50
 """
 
-from experiments.continual import Experiment, main
+from experiments.continual.publishing import Experiment, main
 from natgrad.continual import Method, Settings
 
 PERMUTED = {"dataset": "mnist", "stream": "permuted", "scenario": "domain", "sweep_fraction": 0.25}

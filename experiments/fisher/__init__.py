@@ -1,0 +1,1 @@
+"""What a Fisher costs, and how well it describes the KL divergence."""

@@ -1,0 +1,1 @@
+"""Experiments on maximum likelihood, the Laplace posterior, merging and influence."""
