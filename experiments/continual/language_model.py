@@ -23,7 +23,7 @@ import tyro
 import natgrad
 from experiments.common import RESULTS, peak_memory, read_record, write_record
 from experiments.continual import gpt2
-from natgrad.continual.style import COLORS, figure, save_figure
+from natgrad.continual.reports.style import COLORS, figure, save_figure
 from natgrad.likelihoods import Categorical
 
 NAME, REPOSITORY = "language_model", "distilbert/distilgpt2"

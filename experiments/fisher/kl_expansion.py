@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 
 import natgrad
 from experiments.common import RESULTS, write_record
-from natgrad.continual.style import COLORS, figure, save_figure
+from natgrad.continual.reports.style import COLORS, figure, save_figure
 from natgrad.likelihoods import Categorical, Poisson
 
 LENGTHS = np.logspace(-4, 0, 9)

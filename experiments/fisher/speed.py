@@ -24,7 +24,7 @@ import tyro
 import natgrad
 from experiments.common import RESULTS, peak_memory, write_record
 from experiments.fisher.networks import CLASSES, NETWORKS, Params, draw
-from natgrad.continual.style import COLORS, figure, save_figure
+from natgrad.continual.reports.style import COLORS, figure, save_figure
 from natgrad.likelihoods import Categorical
 
 STRUCTURES = {"diagonal": "exact diagonal", "kfac": "exact K-FAC"}

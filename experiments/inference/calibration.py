@@ -12,7 +12,7 @@ from scipy import special
 import natgrad
 from experiments.common import RESULTS, write_record
 from natgrad import inference
-from natgrad.continual.style import figure, save_figure
+from natgrad.continual.reports.style import figure, save_figure
 from natgrad.data.datasets import load_dataset
 from natgrad.likelihoods import Categorical
 

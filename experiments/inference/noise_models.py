@@ -4,7 +4,7 @@ import numpy as np
 
 import natgrad
 from experiments.common import RESULTS, write_record
-from natgrad.continual.style import COLORS, figure, save_figure
+from natgrad.continual.reports.style import COLORS, figure, save_figure
 from natgrad.likelihoods import Gaussian, Laplace
 
 ROWS, TRUTH = 200, np.array([1.0, 2.0])

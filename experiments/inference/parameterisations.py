@@ -9,7 +9,7 @@ import numpy as np
 
 import natgrad
 from experiments.common import RESULTS, write_record
-from natgrad.continual.style import COLORS, figure, save_figure
+from natgrad.continual.reports.style import COLORS, figure, save_figure
 from natgrad.likelihoods import HeteroscedasticGaussian
 
 START = (-1.0, 1.0)  # μ and σ

@@ -9,7 +9,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from experiments.optimizers.tables import NAMES, Group
 from experiments.optimizers.training import EXACT
-from natgrad.continual.style import COLORS, figure, save_figure
+from natgrad.continual.reports.style import COLORS, figure, save_figure
 
 PANELS = {  # title, the figure that is drawn, its label
     "autoencoder": ("Autoencoder", "train_error", "training squared error"),

@@ -1,4 +1,4 @@
-"""Another path to `natgrad.continual.reports.plots`."""
+"""The path at which `plot` was released."""
 
 from natgrad.continual.reports.plots import plot
 

@@ -1,13 +1,5 @@
-"""Another path to `natgrad.continual.reports.summary`."""
+"""The path at which `summarize` was released."""
 
-from natgrad.continual.reports.summary import (
-    Series,
-    caption,
-    export_tables,
-    one_line,
-    series_of,
-    summarize,
-    terminal_table,
-)
+from natgrad.continual.reports.summary import summarize
 
-__all__ = ["Series", "caption", "export_tables", "one_line", "series_of", "summarize", "terminal_table"]
+__all__ = ["summarize"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from natgrad.continual.metrics import calibration_error, mean_and_error, scores, shared_temperature
+from natgrad.continual.reports.metrics import calibration_error, mean_and_error, scores, shared_temperature
 
 
 def test_the_matrix_is_read_as_after_by_on():
