@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from experiments.common import read_record
+from experiments.inference import influence, laplace, merging, nist
+
+pytestmark = pytest.mark.float32
+
+
+def blobs(seed):
+    """Training and test images of 4 × 4 pixels, around one pattern for each class."""
+    rng = np.random.default_rng(seed)
+    labels = np.arange(400, dtype=np.int32) % 10
+    images = np.float32(rng.normal(size=(10, 4, 4))[labels] + 0.3 * rng.normal(size=(400, 4, 4)))
+    return (images[:300], labels[:300]), (images[300:], labels[300:])
+
+
+def test_laplace(tmp_path):
+    options = {"hidden": (), "steps": 200, "held_out": 100, "seeds": 1, "priors": (1.0,)}
+    (run,) = laplace.study(blobs(0), blobs(1)[1][0], tmp_path, **options)
+    assert all(0.3 < scores["accuracy"] <= 1 and scores["loss"] > 0 for scores in run["methods"].values())
+    assert (tmp_path / "laplace.png").exists()
+
+
+def test_merging(tmp_path):
+    (run,) = merging.study(
+        blobs(0), blobs(1), tmp_path, hidden=(), size=100, steps=2, seeds=1, dampings=(1e3,)
+    )
+    np.testing.assert_allclose(run["accuracy"]["Kronecker"], run["accuracy"]["Average"], atol=0.011)
+    assert (tmp_path / "merging.png").exists()
+
+
+def test_influence(tmp_path):
+    (run,) = influence.study(blobs(0)[0], tmp_path, hidden=(), size=100, steps=1500, seeds=1, dampings=(0.1,))
+    assert run["EKFAC"] > 0.6 and (tmp_path / "influence.png").exists()
+    record = influence.speed(blobs(0)[0], tmp_path, hidden=(), size=100, chunk=5)
+    assert record["largest_relative_difference"] < 1e-3
+
+
+def test_nist_reads_the_layout_of_its_files(tmp_path):
+    rows = "\n".join(f"{2 * x**1.5!r} {x}" for x in range(1, 6))
+    table = "  b1 = 1 0.7 2.0 0.1\n  b2 = 5 4 1.5 0.1"
+    (tmp_path / "DanWood.dat").write_text(f"Data: 1 Response\n{table}\nData: y x\n{rows}\n")
+    nist.main(tmp_path, out=tmp_path)
+    assert read_record("nist", directory=tmp_path)["solved"] == {"natgrad": 2, "scipy": 2}
