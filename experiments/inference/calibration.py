@@ -11,29 +11,28 @@ from scipy import special
 
 import natgrad
 from experiments.common import RESULTS, write_record
+from experiments.inference.networks import Data, images, rows
 from natgrad import inference
 from natgrad.continual.reports.style import figure, save_figure
-from natgrad.data.datasets import load_dataset
 from natgrad.likelihoods import Categorical
 
 ROWS, STEPS, BATCH = 10_000, 4_000, 128
 
 
-def trained_logits(data_dir: Path | None) -> tuple[np.ndarray, np.ndarray]:
-    """Test logits and labels of a 784-128-10 ReLU network, trained on the first `ROWS` of Fashion-MNIST."""
-    data = load_dataset("fashion-mnist", data_dir=data_dir)
-    x, y = jax.device_put((data.train_x[:ROWS].reshape(ROWS, -1), data.train_y[:ROWS]))
+def trained_logits(train: Data, test: Data, steps: int = STEPS) -> tuple[np.ndarray, np.ndarray]:
+    """Test logits and labels of a 784-128-10 ReLU network, trained by Adam with no regulariser."""
+    x, y = jax.device_put((train[0].reshape(len(train[0]), -1), train[1]))
     net = nn.Sequential([nn.Dense(128), nn.relu, nn.Dense(10)])
-    model, tx = natgrad.Model(net.apply, Categorical()), optax.adam(optax.linear_schedule(3e-3, 0, STEPS))
+    model, tx = natgrad.Model(net.apply, Categorical()), optax.adam(optax.linear_schedule(3e-3, 0, steps))
 
-    def step(carry: tuple, rows: jax.Array) -> tuple:
-        updates, state = tx.update(jax.grad(model.loss)(carry[0], (x[rows], y[rows])), carry[1])
+    def step(carry: tuple, index: jax.Array) -> tuple:
+        updates, state = tx.update(jax.grad(model.loss)(carry[0], (x[index], y[index])), carry[1])
         return (optax.apply_updates(carry[0], updates), state), None
 
     params = net.init(jax.random.key(0), x[:1])
-    order = np.random.default_rng(0).integers(ROWS, size=(STEPS, BATCH))
+    order = np.random.default_rng(0).integers(len(x), size=(steps, BATCH))
     (params, _), _ = jax.lax.scan(step, (params, tx.init(params)), order)
-    return np.asarray(net.apply(params, data.test_x.reshape(len(data.test_x), -1)), float), data.test_y
+    return np.asarray(net.apply(params, test[0].reshape(len(test[0]), -1)), float), test[1]
 
 
 def study(logits: np.ndarray, labels: np.ndarray, top: object, bottom: object) -> dict:
@@ -59,16 +58,8 @@ def study(logits: np.ndarray, labels: np.ndarray, top: object, bottom: object) -
     return result
 
 
-def main(*, cifar: Path, data_dir: Path | None = None) -> None:
-    """Write results/inference/calibration.json and its figure.
-
-    Args:
-        cifar: An .npz of CIFAR-10 test `probabilities` and `labels`, from p-lambda/verified_calibration.
-        data_dir: A folder with Fashion-MNIST's files, in place of a download.
-    """
-    with np.load(cifar) as saved:
-        sources = {"CIFAR-10, VGG": (np.log(saved["probabilities"].astype(float)), saved["labels"])}
-    sources["Fashion-MNIST, 784-128-10"] = trained_logits(data_dir)
+def compare(sources: dict[str, tuple[np.ndarray, np.ndarray]], out: Path) -> dict:
+    """One column of the figure for each pair of logits and labels."""
     record = {"training": {"rows": ROWS, "steps": STEPS, "batch": BATCH}}
     with figure(2, 2, size=(6.6, 5.0), height_ratios=(5, 3), sharey="row") as (fig, axes):
         for (top, bottom), (name, data) in zip(axes.T, sources.items(), strict=True):
@@ -76,8 +67,24 @@ def main(*, cifar: Path, data_dir: Path | None = None) -> None:
             top.set(title=name)
             top.legend(loc="upper left")
             bottom.legend(loc="upper left")
-        write_record("calibration", record)
-        save_figure(fig, RESULTS / "calibration.png")
+        write_record("calibration", record, directory=out)
+        save_figure(fig, out / "calibration.png")
+    return record
+
+
+def main(*, cifar: Path, data_dir: Path | None = None, out: Path = RESULTS / "inference") -> None:
+    """Write calibration.json and its figure.
+
+    Args:
+        cifar: An .npz of CIFAR-10 test `probabilities` and `labels`, from p-lambda/verified_calibration.
+        data_dir: A folder with Fashion-MNIST's files, in place of a download.
+        out: The folder of the record.
+    """
+    with np.load(cifar) as saved:
+        sources = {"CIFAR-10, VGG": (np.log(saved["probabilities"].astype(float)), saved["labels"])}
+    train, test = images("fashion-mnist", data_dir)
+    sources["Fashion-MNIST, 784-128-10"] = trained_logits(rows(train, slice(ROWS)), test)
+    compare(sources, out)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Find flipped MNIST labels by self-influence, and time that against per-example gradients."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from experiments.inference.networks import MODEL, Data, images, initial, logits,
 from natgrad.continual.reports.style import figure, save_figure
 
 RATE, FLIPPED, INSPECTED = 1e-3, 0.1, 0.2
-DAMPINGS = (1e-10, 1e-8, 1e-6, 1e-4, 1e-2)
+DAMPINGS = (1e-14, 1e-10, 1e-6, 1e-2, 1.0)
 STRUCTURES = {"EKFAC": "ekfac", "Diagonal": "diagonal"}
 SHARES = np.linspace(0, 1, 101)
 
@@ -48,51 +49,62 @@ def rankings(data: Data, seed: int, hidden: tuple, steps: int, dampings: dict) -
     return scores, wrong
 
 
+def compare(parts: list[Data], hidden: tuple, steps: int, dampings: tuple) -> tuple[dict, dict]:
+    """A record and the mean curves. The last part chooses the dampings, and each other one is a run."""
+    scores, wrong = rankings(parts[-1], len(parts) - 1, hidden, steps, dict.fromkeys(STRUCTURES, dampings))
+    sweeps = {name: {d: found(s, wrong, INSPECTED) for d, s in scores[name].items()} for name in STRUCTURES}
+    chosen = {name: [max(sweep, key=sweep.get)] for name, sweep in sweeps.items()}
+    shares, curves = defaultdict(list), defaultdict(list)
+    for seed, part in enumerate(parts[:-1]):
+        scores, wrong = rankings(part, seed, hidden, steps, chosen)
+        for name, by_damping in scores.items():
+            (values,) = by_damping.values()
+            shares[name].append(found(values, wrong, INSPECTED))
+            curves[name].append(found(values, wrong, SHARES))
+    record = {"validation": sweeps, "dampings": chosen, "found": dict(shares)}
+    print(steps, record, flush=True)
+    return record, {name: np.mean(runs, 0) for name, runs in curves.items()}
+
+
 def study(
     data: Data,
     out: Path,
     *,
     hidden: tuple[int, ...] = (400, 400),
     size: int = 10_000,
-    steps: int = 1500,
+    lengths: tuple[int, ...] = (200, 1500),
     seeds: int = 2,
     dampings: tuple[float, ...] = DAMPINGS,
-) -> list[dict]:
-    """Each run has `size` images of its own. One more run, which is not reported, chooses the dampings."""
-    parts = [rows(data, slice(i * size, (i + 1) * size)) for i in range(seeds + 1)]
-    scores, wrong = rankings(parts[-1], seeds, hidden, steps, dict.fromkeys(STRUCTURES, dampings))
-    sweeps = {name: {d: found(s, wrong, INSPECTED) for d, s in scores[name].items()} for name in STRUCTURES}
-    chosen = {name: [max(sweep, key=sweep.get)] for name, sweep in sweeps.items()}
-    print(sweeps, flush=True)
-    runs, curves = [], []
-    for seed in range(seeds):
-        scores, wrong = rankings(parts[seed], seed, hidden, steps, chosen)
-        best = {name: next(iter(by_damping.values())) for name, by_damping in scores.items()}
-        runs.append({name: found(values, wrong, INSPECTED) for name, values in best.items()})
-        curves.append({name: found(values, wrong, SHARES) for name, values in best.items()})
-        print(runs[-1], flush=True)
-    settings = {"hidden": hidden, "size": size, "steps": steps, "rate": RATE, "dampings": chosen}
-    write_record("influence", {"settings": settings, "validation": sweeps, "runs": runs}, directory=out)
-    with figure(size=(4.2, 2.8)) as (fig, ax):
-        for name in (*STRUCTURES, "Loss"):
-            ax.plot(100 * SHARES, 100 * np.mean([curve[name] for curve in curves], 0), label=name)
-        ax.plot((0, 100), (0, 100), ":", color="grey", label="At random")
-        ax.set(xlabel="Examples inspected, %", ylabel="Flipped labels found, %", xlim=(0, 50), ylim=(0, 101))
-        ax.legend(loc="center right")
+) -> dict:
+    """Each run has `size` images of its own. `lengths` are steps: before and after the network memorises."""
+    parts, records = [rows(data, slice(i * size, (i + 1) * size)) for i in range(seeds + 1)], {}
+    with figure(1, len(lengths), size=(6.8, 2.7), sharey=True, squeeze=False) as (fig, (axes,)):
+        for ax, steps in zip(axes, lengths, strict=True):
+            records[steps], curves = compare(parts, hidden, steps, dampings)
+            for name in (*STRUCTURES, "Loss"):
+                ax.plot(100 * SHARES, 100 * curves[name], label=name)
+            ax.axvline(100 * INSPECTED, linestyle=":", color="grey")
+            ax.set(
+                xlabel="Examples inspected, %", title=f"After {steps:,} steps", xlim=(0, 50), ylim=(0, 101)
+            )
+        axes[0].set(ylabel="Flipped labels found, %")
+        axes[0].legend(loc="lower right")
+        settings = {"hidden": hidden, "size": size, "rate": RATE}
+        write_record("influence", {"settings": settings, "steps": records}, directory=out)
         save_figure(fig, out / "influence.png")
-    return runs
+    return records
 
 
 def speed(
     data: Data, out: Path, *, hidden: tuple[int, ...] = (400, 400), size: int = 10_000, chunk: int = 50
 ) -> dict:
-    """The plain way is timed on a twentieth of the rows, in chunks since its gradients fill the memory."""
+    """The plain way is timed on two chunks of rows. All their gradients would not fit in memory."""
     data, damping = rows(data, slice(size)), 1e-4
     params = jax.device_put(initial(0, data, hidden))
     fisher = natgrad.fisher(
         MODEL, params, data, structure="ekfac", estimator="sampled", key=jax.random.key(0)
     )
-    starts = range(0, size // 20, chunk)
+    starts = 0, chunk
 
     @jax.jit
     @jax.vmap

@@ -12,7 +12,7 @@ from experiments.inference.networks import MODEL, Data, Params, accuracy, images
 from natgrad.continual.reports.style import COLORS, figure, save_figure
 
 RATE = 2e-3
-DAMPINGS = (1e-7, 1e-6, 1e-5, 1e-4, 1e-3)
+DAMPINGS = (1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 1e-2, 1e-1)
 STRUCTURES = {"Diagonal": "diagonal", "Kronecker": "kfac"}
 
 

@@ -1,7 +1,12 @@
-"""NIST's nonlinear regressions (StRD), from both starts: digits of agreement with the certified values."""
+"""NIST's nonlinear regressions (StRD): digits of agreement with the certified values, beside scipy.
 
+NIST's two starts are well known, so the fits are also run from random starts around them.
+"""
+
+import functools
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +19,12 @@ from scipy import optimize
 
 import natgrad
 from experiments.common import RESULTS, write_record
+from natgrad.inference import Fit
 from natgrad.likelihoods import Gaussian
 
 CERTIFIED_DIGITS, REQUIRED_DIGITS = 11, 6
+SCATTER = 0.5  # the standard deviation of the logarithm of a random start's entries
+SCIPY_EVALUATIONS = 3000
 
 
 def _rational(b: Any, x: Any) -> Any:
@@ -77,58 +85,97 @@ def read(path: Path) -> Problem:
 def digits(values: np.ndarray, certified: np.ndarray) -> float:
     """The log relative error of the worst entry, from 0 to the digits that are certified."""
     worst = np.nan_to_num(np.abs(values / certified - 1), nan=1).max()
-    return float(-np.log10(np.clip(worst, 10.0**-CERTIFIED_DIGITS, 1)))
+    return float(np.floor(-10 * np.log10(np.clip(worst, 10.0**-CERTIFIED_DIGITS, 1))) / 10)
 
 
-def scipy_estimates(curve: Callable, problem: Problem, start: np.ndarray) -> np.ndarray:
-    """`least_squares` with the exact Jacobian, its tightest tolerances, and steps to spare."""
+@functools.cache
+def _compiled(curve: Callable) -> tuple[Callable, Callable]:
+    return jax.jit(curve), jax.jit(jax.jacfwd(curve))
+
+
+def residuals(curve: Callable, problem: Problem, b: np.ndarray) -> np.ndarray:
     with jax.enable_x64(True):
-        values, jacobian = jax.jit(curve), jax.jit(jax.jacfwd(curve))
+        return np.asarray(_compiled(curve)[0](b, problem.x)) - problem.y
+
+
+def by_scipy(curve: Callable, problem: Problem, start: np.ndarray) -> np.ndarray:
+    """`least_squares` with the exact Jacobian and its tightest tolerances."""
+    with jax.enable_x64(True):
         return optimize.least_squares(
-            lambda b: np.asarray(values(b, problem.x)) - problem.y,
+            functools.partial(residuals, curve, problem),
             start,
-            lambda b: np.asarray(jacobian(b, problem.x)),
-            max_nfev=10_000,
+            lambda b: np.asarray(_compiled(curve)[1](b, problem.x)),
+            max_nfev=SCIPY_EVALUATIONS,
             **dict.fromkeys(("ftol", "xtol", "gtol"), 1e-15),
         ).x
 
 
-def run(name: str, problem: Problem, start: np.ndarray) -> dict:
-    model = natgrad.Model(CURVES[name], Gaussian())
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the record holds the verdict
-        fit = natgrad.fisher_scoring(model, start, (problem.x, problem.y), dispersion="pearson")
-        theirs = scipy_estimates(CURVES[name], problem, start)
+def by_natgrad(curve: Callable, problem: Problem, start: np.ndarray) -> Fit:
+    model = natgrad.Model(curve, Gaussian())
+    return natgrad.fisher_scoring(model, start, (problem.x, problem.y), dispersion="pearson")
+
+
+def agreement(curve: Callable, problem: Problem, start: np.ndarray) -> dict:
+    fit = by_natgrad(curve, problem, start)
     return {
         "converged": fit.converged,
         "steps": fit.steps,
         "estimate_digits": digits(fit.params, problem.estimates),
         "error_digits": digits(fit.standard_errors, problem.errors),
-        "scipy_estimate_digits": digits(theirs, problem.estimates),
+        "scipy_estimate_digits": digits(by_scipy(curve, problem, start), problem.estimates),
     }
 
 
-def main(folder: Path, /, *, out: Path = RESULTS / "inference") -> None:
+def outcomes(curve: Callable, problem: Problem, start: np.ndarray) -> tuple[str, str]:
+    """Where natgrad and scipy end. Residuals judge that, since some models' terms can swap places."""
+
+    def is_as_good(b: np.ndarray, other: np.ndarray) -> bool:
+        own, others = (np.linalg.norm(residuals(curve, problem, x)) for x in (b, other))
+        return own <= others * (1 + 10.0**-REQUIRED_DIGITS) + 1e-14 * np.linalg.norm(problem.y)
+
+    if not np.isfinite(residuals(curve, problem, start)).all():
+        return "no finite loss at the start", "no finite loss at the start"
+    theirs = "certified" if is_as_good(by_scipy(curve, problem, start), problem.estimates) else "elsewhere"
+    try:
+        fit = by_natgrad(curve, problem, start)
+    except ValueError:
+        return "failure reported", theirs
+    if not fit.converged:
+        return "failure reported", theirs
+    if is_as_good(fit.params, problem.estimates):
+        return "certified", theirs
+    is_minimum = is_as_good(fit.params, by_scipy(curve, problem, fit.params))
+    return "another local minimum" if is_minimum else "wrongly called converged", theirs
+
+
+def main(folder: Path, /, *, random_starts: int = 2, out: Path = RESULTS / "inference") -> None:
     """Write nist.json.
 
     Args:
         folder: NIST's .dat files for nonlinear regression. Each that is there is run.
+        random_starts: How many to draw around each of NIST's.
         out: The folder of the record.
     """
     paths = [path for name in sorted(CURVES) if (path := folder / f"{name}.dat").exists()]
     if not paths:
         raise SystemExit(f"{folder} holds none of NIST's files, such as MGH09.dat.")
-    runs = {}
-    for path in paths:
-        problem = read(path)
-        for number, start in enumerate(problem.starts, 1):
-            runs[label := f"{path.stem}, start {number}"] = run(path.stem, problem, start)
-            print(label, runs[label], flush=True)
+    rng, runs, ends = np.random.default_rng(0), {}, []
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the record holds the verdicts
+        for path in paths:
+            curve, problem = CURVES[path.stem], read(path)
+            for number, start in enumerate(problem.starts, 1):
+                runs[label := f"{path.stem}, start {number}"] = agreement(curve, problem, start)
+                around = start * rng.lognormal(0, SCATTER, (random_starts, start.size))
+                ends += (more := [outcomes(curve, problem, other) for other in around])
+                print(label, runs[label], more, flush=True)
     solved = {
         "natgrad": sum(r["converged"] and r["estimate_digits"] >= REQUIRED_DIGITS for r in runs.values()),
         "scipy": sum(r["scipy_estimate_digits"] >= REQUIRED_DIGITS for r in runs.values()),
     }
-    print(f"Solved to {REQUIRED_DIGITS} digits, of {len(runs)}: {solved}")
-    write_record("nist", {"solved": solved, "runs": runs}, directory=out, packages=("scipy",))
+    scattered = {name: Counter(end[i] for end in ends) for i, name in enumerate(solved)}
+    print(f"Solved to {REQUIRED_DIGITS} digits, of {len(runs)}: {solved}. From random starts: {scattered}")
+    record = {"solved": solved, "random_starts": scattered, "runs": runs}
+    write_record("nist", record, directory=out, packages=("scipy",))
 
 
 if __name__ == "__main__":

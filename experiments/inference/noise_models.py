@@ -1,6 +1,9 @@
 """Squared against absolute error under outliers, and the coverage of intervals under a wrong model."""
 
+from pathlib import Path
+
 import numpy as np
+import tyro
 
 import natgrad
 from experiments.common import RESULTS, write_record
@@ -8,8 +11,8 @@ from natgrad.continual.reports.style import COLORS, figure, save_figure
 from natgrad.likelihoods import Gaussian, Laplace
 
 ROWS, TRUTH = 200, np.array([1.0, 2.0])
-SHARES, OUTLIER_REPEATS = (0.0, 0.02, 0.05, 0.1, 0.2), 80
-POWERS, COVERAGE_REPEATS = (0.0, 0.5, 1.0, 2.0), 400
+SHARES = (0.0, 0.02, 0.05, 0.1, 0.2)
+POWERS = (0.0, 0.5, 1.0, 2.0)
 
 
 def line(w: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -39,28 +42,31 @@ def covered(rng: np.random.Generator, power: float) -> list[bool]:
     return [low[1] <= TRUTH[1] <= high[1] for low, high in (fit.intervals(sandwich=s) for s in (False, True))]
 
 
-def main() -> None:
+def main(
+    *, outlier_repeats: int = 80, coverage_repeats: int = 400, out: Path = RESULTS / "inference"
+) -> None:
+    """Write noise_models.json and its figure to `out`."""
     rng = np.random.default_rng(0)
     example = contaminated(rng, 0.2)
     estimates = np.array(
-        [[fits(contaminated(rng, share)) for _ in range(OUTLIER_REPEATS)] for share in SHARES]
+        [[fits(contaminated(rng, share)) for _ in range(outlier_repeats)] for share in SHARES]
     )
     squares = (estimates[..., 1] - TRUTH[1]) ** 2
     error = np.sqrt(squares.mean(1)).T
-    error_se = squares.std(1, ddof=1).T / OUTLIER_REPEATS**0.5 / (2 * error)
+    error_se = squares.std(1, ddof=1).T / outlier_repeats**0.5 / (2 * error)
     coverage = (
-        np.array([[covered(rng, power) for _ in range(COVERAGE_REPEATS)] for power in POWERS]).mean(1).T
+        np.array([[covered(rng, power) for _ in range(coverage_repeats)] for power in POWERS]).mean(1).T
     )
-    coverage_se = np.sqrt(coverage * (1 - coverage) / COVERAGE_REPEATS)
+    coverage_se = np.sqrt(coverage * (1 - coverage) / coverage_repeats)
     kinds = ("Fisher", "Sandwich")
     record = {
         "rows": ROWS,
-        "outliers": {"shares": SHARES, "repeats": OUTLIER_REPEATS}
+        "outliers": {"shares": SHARES, "repeats": outlier_repeats}
         | {name: {"slope_rmse": error[i], "standard_error": error_se[i]} for i, name in enumerate(MODELS)},
-        "intervals": {"powers": POWERS, "repeats": COVERAGE_REPEATS}
+        "intervals": {"powers": POWERS, "repeats": coverage_repeats}
         | {name: {"coverage": coverage[i], "standard_error": coverage_se[i]} for i, name in enumerate(kinds)},
     }
-    write_record("noise_models", record)
+    write_record("noise_models", record, directory=out)
 
     with figure(1, 3, size=(7.8, 2.7)) as (fig, (left, middle, right)):
         ends, bars = np.array([-2, 2]), {"marker": "o", "markersize": 3, "capsize": 2}
@@ -82,8 +88,8 @@ def main() -> None:
         )
         for ax, place in ((left, "upper left"), (middle, "upper left"), (right, "lower left")):
             ax.legend(loc=place, frameon=ax is left, edgecolor="none", framealpha=0.9)
-        save_figure(fig, RESULTS / "noise_models.png")
+        save_figure(fig, out / "noise_models.png")
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

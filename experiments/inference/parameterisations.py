@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tyro
 
 import natgrad
 from experiments.common import RESULTS, write_record
@@ -14,7 +16,6 @@ from natgrad.likelihoods import HeteroscedasticGaussian
 
 START = (-1.0, 1.0)  # μ and σ
 RATES = 0.1 / 2 ** np.arange(8)
-DURATION = 60  # rate × steps
 # Each parameterisation, as a map from (μ, σ) and a map back.
 FORMS = {
     "(μ, log σ)": (lambda m, s: (m, jnp.log(s)), lambda a, b: (a, jnp.exp(b))),
@@ -23,7 +24,9 @@ FORMS = {
 METHODS = {"Gradient descent": False, "Natural gradient": True}
 
 
-def follower(to: Callable, back: Callable, natural: bool, y: np.ndarray) -> Callable[[float], np.ndarray]:
+def follower(
+    to: Callable, back: Callable, natural: bool, y: np.ndarray, duration: float
+) -> Callable[[float], np.ndarray]:
     """A function from the rate to the path (μ, σ), seen at the times that the largest rate steps on."""
 
     def apply(theta: jax.Array, x: jax.Array) -> jax.Array:
@@ -44,19 +47,19 @@ def follower(to: Callable, back: Callable, natural: bool, y: np.ndarray) -> Call
             steps = jnp.round(RATES[0] / rate).astype(int)
             return jax.lax.fori_loop(0, steps, partial(step, rate), theta), jnp.array(back(*theta))
 
-        return jax.lax.scan(stretch, jnp.array(to(*START)), length=round(DURATION / RATES[0]))[1]
+        return jax.lax.scan(stretch, jnp.array(to(*START)), length=round(duration / RATES[0]))[1]
 
     return lambda rate: np.asarray(path(rate))
 
 
-def main() -> None:
-    jax.config.update("jax_enable_x64", True)
+def main(*, duration: float = 60, out: Path = RESULTS / "inference") -> None:
+    """Write parameterisations.json and its figure to `out`. `duration` is the rate times the steps."""
     y = np.random.default_rng(0).normal(1.0, 0.6, size=20)
-    record = {"rates": RATES, "duration": DURATION, "start": START, "optimum": [y.mean(), y.std()], "gap": {}}
-    with figure(1, 3, size=(7.6, 2.7)) as (fig, axes):
+    record = {"rates": RATES, "duration": duration, "start": START, "optimum": [y.mean(), y.std()], "gap": {}}
+    with jax.enable_x64(True), figure(1, 3, size=(7.6, 2.7)) as (fig, axes):
         axes[1].sharey(axes[0])
         for ax, color, (method, natural) in zip(axes, COLORS[2:], METHODS.items(), strict=False):
-            followers = [follower(*maps, natural, y) for maps in FORMS.values()]
+            followers = [follower(*maps, natural, y, duration) for maps in FORMS.values()]
             paths = np.array([[follow(rate) for rate in RATES] for follow in followers])
             record["gap"][method] = np.linalg.norm(paths[0] - paths[1], axis=-1).max(1)
             for path, form, dashes in zip(paths[:, -1], FORMS, ("-", "--"), strict=True):
@@ -71,9 +74,9 @@ def main() -> None:
         axes[1].legend(loc="lower left")
         axes[2].set(xlabel="Step size", ylabel="Largest distance in (μ, σ)", title="Between the two paths")
         axes[2].legend(loc="upper left", bbox_to_anchor=(0, 0.9))
-        write_record("parameterisations", record)
-        save_figure(fig, RESULTS / "parameterisations.png")
+        write_record("parameterisations", record, directory=out)
+        save_figure(fig, out / "parameterisations.png")
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)
