@@ -208,7 +208,8 @@ def _on_slab(work: Callable, params: PyTree, slab: _Slab, operand: Any) -> Any:
         examples = Examples(Model(_Losses(slab.model), Gaussian()), params, batch)
         rows = counted_rows(Batch(inputs, weights=counted))
         return jax.tree.map(
-            lambda x: slab.validity * keep(x, rows), work(examples, batch, slab.first_row, operand)
+            lambda x: slab.validity.astype(x.dtype) * keep(x, rows),
+            work(examples, batch, slab.first_row, operand),
         )
 
     return automatically(run, params, slab, operand)
@@ -223,9 +224,8 @@ def _any_weight(model: Model, batch: Batch) -> Array | None:
 def _scores(work: Callable, model: Objective, params: PyTree, data: Any, operand: Any) -> dict[_Path, Any]:
     pieces = defaultdict(list)
     for path, slab in _read(model, params, data):
-        pieces[path].append(
-            jax.block_until_ready(_on_slab(work, params, slab, operand))
-        )  # so no queue builds up
+        piece = _on_slab(work, params, slab, operand)
+        pieces[path].append(jax.block_until_ready(piece))  # or slabs would queue up in memory
     scores = {path: _joined(own) for path, own in pieces.items()}
     return guard(scores, {_NOT_FINITE: ~all_finite(scores)})
 

@@ -12,6 +12,11 @@ from numpy.typing import ArrayLike
 
 from natgrad.checks import require_count
 
+_FLAT = 1e-6  # the range of logits that leaves a distribution all but uniform
+_SETTLED, _MAX_STEPS = 1e-8, 100  # of Newton's method: after so small a relative step, the next is rounding
+_LOSS_ROUNDING, _TINY = 1e-14, 1e-300
+_ENTRY_ROUNDING, _SUM_ROUNDING = 1e-6, 0.02  # of probabilities in float32; in bfloat16 or short decimals
+
 
 class TemperatureFit(NamedTuple):
     """T, and the mean negative log-likelihood at 1 and at T. If no T is best, `message` says why."""
@@ -69,23 +74,23 @@ def best_temperature(z: np.ndarray, y: np.ndarray, w: np.ndarray) -> Temperature
         problem = "every label has the largest logit, so the likelihood never falls as T → 0. T stays at 1"
     elif w @ (z.sum(1) / allowed.sum(1) - true) >= 0:
         problem = "the logits do no better than chance, so the likelihood rises as T → ∞. T flattens them"
-        a = min(1.0, 1e-6 / float(-z.min()))
+        a = min(1.0, _FLAT / float(-z.min()))
     else:
         # Saturated logits have no curvature, so come within a factor of 4 of the optimum first.
         while derivatives(a)[1] < 0:
             a *= 4
-        while derivatives(a)[1] > 0 and a > 1e-300:
+        while derivatives(a)[1] > 0 and a > _TINY:
             a /= 4
-        for _ in range(100):
+        for _ in range(_MAX_STEPS):
             loss, slope, curvature = derivatives(a)
-            step = float(np.clip(-slope / max(curvature, 1e-300), -a / 2, 3 * a))
-            while derivatives(a + step)[0] > loss + 1e-14 * (1 + loss):
+            step = float(np.clip(-slope / max(curvature, _TINY), -a / 2, 3 * a))
+            while derivatives(a + step)[0] > loss + _LOSS_ROUNDING * (1 + loss):
                 step /= 2
             a += step
-            if abs(step) <= 1e-8 * a:
+            if abs(step) <= _SETTLED * a:
                 break
         else:
-            problem = "Newton's method did not settle in 100 steps"
+            problem = f"Newton's method did not settle in {_MAX_STEPS} steps"
     message = f"No best temperature: {problem}." if problem else "Converged."
     return TemperatureFit(1 / a, derivatives(1.0)[0], derivatives(a)[0], not problem, message)
 
@@ -150,7 +155,8 @@ def _rows(predictions: Any, labels: Any, weights: Any) -> tuple[np.ndarray, np.n
 
 def _are_probabilities(p: np.ndarray) -> bool:
     """Whether rows [n, classes or 1] are distributions, but for the rounding of a file or of bfloat16."""
-    return bool(((p >= 0) & (p <= 1 + 1e-6)).all() and (p.shape[1] == 1 or (abs(p.sum(1) - 1) <= 0.02).all()))
+    sums_to_one = p.shape[1] == 1 or (abs(p.sum(1) - 1) <= _SUM_ROUNDING).all()
+    return bool(sums_to_one and ((p >= 0) & (p <= 1 + _ENTRY_ROUNDING)).all())
 
 
 def _distributions(p: np.ndarray) -> np.ndarray:

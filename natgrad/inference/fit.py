@@ -196,7 +196,9 @@ def likelihood_ratio(small: Fit, large: Fit) -> LikelihoodRatio:
     if first is None or second is None or not (small.converged and large.converged):
         raise ValueError("The test compares two maxima: both fits must come converged from fisher_scoring.")
     if first.data != second.data:
-        raise ValueError("The fits have different targets or weights. Fit both models to the same rows.")
+        raise ValueError(
+            "The fits have different targets, weights or kinds of weight. Fit both models to the same rows."
+        )
     if small.clusters or large.clusters:
         raise ValueError("The test assumes independent rows. With clusters, use the larger fit's p_values.")
     if first.is_quasi != second.is_quasi:

@@ -75,7 +75,8 @@ class _Means:
         f, likelihood = self.model.outputs(params, Batch(inputs, context=context)), self.model.likelihood
         if not likelihood.has_logits:
             return likelihood.target_mean(f)
-        others = jnp.where(jnp.eye(f.shape[-1], dtype=bool), -jnp.inf, f[..., None, :])
+        own = jnp.broadcast_to(jnp.eye(f.shape[-1], dtype=bool), (*f.shape, f.shape[-1]))
+        others = jnp.where(own, -jnp.inf, f[..., None, :])
         return f - jax.nn.logsumexp(others, -1)
 
 

@@ -37,7 +37,7 @@ class Sample(NamedTuple):
         names: Of the entries of θ.
         columns: Of the inputs, if they were a table.
         context: The batch's.
-        digest: Equal for equal targets and weights.
+        digest: Equal for equal targets and weights of one kind.
         audit: Raises unless the rows are separate and free of noise at a given θ.
     """
 
@@ -76,7 +76,7 @@ def read_sample(model: Model, params: Any, data: Any, weight_kind: str | None, c
     if weight_kind == "variance" and model.likelihood.output_units == "targets":
         standardised = Model(_Standardised(model), model.likelihood)
         roots: Any = np.sqrt(weights)
-        targets = expand(roots, given.targets) * batch.targets
+        targets = expand(roots, given.targets) * np.asarray(given.targets, float)
         problem = Objective(
             standardised, like, Batch((batch.inputs, roots), targets, roots > 0, batch.context)
         )
@@ -88,7 +88,7 @@ def read_sample(model: Model, params: Any, data: Any, weight_kind: str | None, c
 
     used: Any = weights.reshape(len(weights), -1).any(1)
     found = _coefficient_columns(model, like, given, used, columns) if columns else []
-    observed = np.asarray(given.targets, float)[weights > 0], weights[weights > 0]
+    observed = np.asarray(given.targets, float)[weights > 0], weights[weights > 0], counts[counts > 0]
     return Sample(
         problem,
         counts,

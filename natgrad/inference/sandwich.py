@@ -35,6 +35,7 @@ def sandwich(sample: Sample, point: Point, basis: np.ndarray) -> Sandwich:
 
 
 def _hessian_and_meat(sample: Sample, theta: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With G clusters, Σ ggᵀ has the factor G/(G − 1)·(n − 1)/(n − p), as in statsmodels."""
     size, clusters = basis.shape[1] + len(sample.problem.fields), sample.clusters
     repeats = sample.counts.reshape(len(sample.counts), -1).max(1)
     hessian, meat, start = np.zeros((size, size)), np.zeros((size, size)), 0

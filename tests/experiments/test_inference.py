@@ -2,7 +2,16 @@ import numpy as np
 import pytest
 
 from experiments.common import read_record
-from experiments.inference import influence, laplace, merging, nist
+from experiments.inference import (
+    calibration,
+    influence,
+    laplace,
+    merging,
+    nist,
+    noise_models,
+    parameterisations,
+    scoring_speed,
+)
 
 pytestmark = pytest.mark.float32
 
@@ -31,8 +40,11 @@ def test_merging(tmp_path):
 
 
 def test_influence(tmp_path):
-    (run,) = influence.study(blobs(0)[0], tmp_path, hidden=(), size=100, steps=1500, seeds=1, dampings=(0.1,))
-    assert run["EKFAC"] > 0.6 and (tmp_path / "influence.png").exists()
+    options = {"hidden": (), "size": 100, "lengths": (1500,), "seeds": 1, "dampings": (0.1,)}
+    assert (
+        influence.study(blobs(0)[0], tmp_path, **options)[1500]["found"]["EKFAC"][0] > 0.6
+        and (tmp_path / "influence.png").exists()
+    )
     record = influence.speed(blobs(0)[0], tmp_path, hidden=(), size=100, chunk=5)
     assert record["largest_relative_difference"] < 1e-3
 
@@ -42,4 +54,34 @@ def test_nist_reads_the_layout_of_its_files(tmp_path):
     table = "  b1 = 1 0.7 2.0 0.1\n  b2 = 5 4 1.5 0.1"
     (tmp_path / "DanWood.dat").write_text(f"Data: 1 Response\n{table}\nData: y x\n{rows}\n")
     nist.main(tmp_path, out=tmp_path)
-    assert read_record("nist", directory=tmp_path)["solved"] == {"natgrad": 2, "scipy": 2}
+    record = read_record("nist", directory=tmp_path)
+    assert record["solved"] == {"natgrad": 2, "scipy": 2}
+    assert record["random_starts"]["natgrad"] == {"certified": 4}
+
+
+def test_calibration(tmp_path):
+    rng = np.random.default_rng(0)
+    honest = 2 * rng.normal(size=(2000, 5))
+    sources = {"overconfident": (3 * honest, (honest + rng.gumbel(size=honest.shape)).argmax(1))}
+    record = calibration.compare(sources | {"trained": calibration.trained_logits(*blobs(0), 50)}, tmp_path)
+    assert record["overconfident"]["temperature"] == pytest.approx(3, rel=0.1)
+    assert record["trained"]["after"]["accuracy"] > 0.9 and (tmp_path / "calibration.png").exists()
+
+
+def test_noise_models(tmp_path):
+    noise_models.main(outlier_repeats=3, coverage_repeats=3, out=tmp_path)
+    errors = read_record("noise_models", directory=tmp_path)["outliers"]
+    assert errors["Absolute error"]["slope_rmse"][-1] < 0.2 < errors["Squared error"]["slope_rmse"][-1]
+
+
+def test_parameterisations(tmp_path):
+    parameterisations.main(duration=1, out=tmp_path)
+    gaps = read_record("parameterisations", directory=tmp_path)["gap"]
+    assert gaps["Natural gradient"][-1] < gaps["Gradient descent"][-1] / 100
+
+
+def test_scoring_speed(tmp_path):
+    scoring_speed.main(rows=40, columns=3, out=tmp_path)
+    assert (
+        max(read_record("scoring_speed", directory=tmp_path)["largest_relative_difference"].values()) < 1e-6
+    )

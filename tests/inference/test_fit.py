@@ -138,6 +138,7 @@ def test_the_likelihood_ratio():
         ((large, small), "smaller model comes first"),
         ((small, more), "different targets"),
         ((less, glm(Poisson(), X, COUNTS)), "both"),
+        ([glm(Poisson(), X, COUNTS, WEIGHTS, weight_kind=k) for k in ("frequency", "variance")], "kinds"),
         ((small, glm(Gaussian(), X[::-1], NORMAL, dispersion="pearson")), "does not contain"),
     ]:
         with pytest.raises(ValueError, match=message):
