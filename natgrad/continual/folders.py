@@ -12,6 +12,7 @@ import filelock
 from natgrad.continual.checkpoints import checkpoint_path, checkpoints_of
 from natgrad.continual.methods import Method
 from natgrad.continual.records import Record, extend, read_record, write_record
+from natgrad.continual.streams import Stream
 from natgrad.continual.sweeps import choose, finals, trials
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
@@ -40,6 +41,21 @@ def opened(folder: Path | None, record: Record, overwrite: bool) -> Iterator[Rec
             path.unlink()
         write_record(joined, folder / "record.json")
         yield joined
+
+
+def with_heads_of(folder: Path, stream: Stream) -> Stream:
+    """`stream`, with heads as wide as all the classes if the runs in `folder` began with such heads."""
+    old = _earlier(folder, overwrite=True)  # `opened` reports a damaged record
+    same = old and (old.checksum, old.settings.scenario) == (stream.checksum, stream.settings.scenario)
+    if not (old and same and old.whole_heads):
+        return stream
+    if stream.width < len(stream.classes):
+        warnings.warn(
+            f"Each head in {folder} has an output for all {len(stream.classes)} classes, as in the version "
+            "that began it. In a new folder, a head has only its own task's.",
+            stacklevel=1,
+        )
+    return stream.with_whole_heads()
 
 
 def _locked(folder: Path) -> contextlib.AbstractContextManager[object]:

@@ -1,8 +1,11 @@
 """How a record knows a user's code: by its source and the values that it holds, never by an address."""
 
+import contextlib
+import dis
 import functools
 import hashlib
 import inspect
+import re
 import tokenize
 import types
 from typing import Any
@@ -12,6 +15,7 @@ import numpy as np
 
 _PLAIN = (bool, int, float, complex, str, bytes)
 _MAX_DEPTH = 12  # objects may hold each other in a ring
+_CAPTURED = re.compile(r"\+[0-9a-f]{8}")
 
 
 def name_of(part: Any) -> str:
@@ -20,11 +24,65 @@ def name_of(part: Any) -> str:
     return part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__)
 
 
-def identify(part: Any, depth: int = 0) -> Any:
-    """Anything callable as "python:NAME:DIGEST". A name stays as it is."""
+def identify(part: Any) -> Any:
+    """Anything callable as "python:NAME:DIGEST", with "+DIGEST" of any constants that it has captured.
+
+    A name stays as it is.
+    """
     if not callable(part):
         return part
-    return f"python:{name_of(part)}:{hashlib.sha256(_source(part, depth).encode()).hexdigest()[:8]}"
+    captured = _captured(part, 0)
+    return _by_source(part, 0) + (f"+{_short(_content(captured, 0))}" if captured else "")
+
+
+def same(stored: Any, given: Any) -> bool:
+    """Whether two options agree. An identity of version 1 says nothing of captured constants."""
+    of_code = isinstance(given, str) and given.startswith("python:")
+    if isinstance(stored, dict) and isinstance(given, dict):
+        return stored.keys() == given.keys() and all(same(stored[k], given[k]) for k in stored)
+    return stored == given or (of_code and stored == _CAPTURED.sub("", given))
+
+
+def _by_source(part: Any, depth: int) -> str:
+    return f"python:{name_of(part)}:{_short(_source(part, depth))}"
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def _captured(part: Any, depth: int) -> list[Any]:
+    """The constants among a function's defaults and in its closure, and those of the functions among them.
+
+    Lists, dictionaries and `nonlocal` variables are left out, since they may change in the course of a run.
+    """
+    if depth > _MAX_DEPTH:
+        return []
+    if isinstance(part, functools.partial):
+        inner = (part.func, *part.args, *part.keywords.values())
+        return [value for function in inner for value in _captured(function, depth + 1)]
+    if not inspect.isfunction(part):
+        return []
+    values, rebound = [], _rebound(part.__code__)
+    for name, cell in zip(part.__code__.co_freevars, part.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            values += [] if name in rebound else [cell.cell_contents]
+    values += [*(part.__defaults__ or ()), *(part.__kwdefaults__ or {}).values()]
+    constants = [value for value in values if _is_constant(value)]
+    return constants + [value for function in constants for value in _captured(function, depth + 1)]
+
+
+def _rebound(code: types.CodeType) -> set[str]:
+    own = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+    return own.union(*(_rebound(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return isinstance(
+        value, (*_PLAIN, np.generic, np.ndarray, jax.Array, types.FunctionType, functools.partial)
+    )
 
 
 def digest(tree: Any) -> str:
@@ -91,7 +149,7 @@ def _content(tree: Any, depth: int) -> str:
         if isinstance(value, set | frozenset):
             return sorted(_content(item, depth + 1) for item in value)
         if callable(value):
-            return identify(value, depth + 1)
+            return _by_source(value, depth + 1)
         return _content((type(value).__qualname__, _attributes(value)), depth + 1)
 
     def whole(value: Any) -> bool:  # a registered class keeps some of what it holds out of its leaves

@@ -5,9 +5,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from natgrad.continual.learner import Learner
 from natgrad.continual.methods import Method
 from natgrad.continual.networks import make_network
+from natgrad.continual.networks.pixels import takes_bytes
 from natgrad.continual.settings import Settings
 from natgrad.continual.streams import Stream
 
@@ -25,6 +28,14 @@ def features_stand_still(settings: Settings) -> bool:
     """Whether a backbone gives an example the same features throughout, so that one pass finds them all."""
     moved = settings.stream in ("permuted", "rotated") or settings.augment
     return not (settings.fine_tune or settings.lora or moved)
+
+
+def scales_pixels(stream: Stream, own: Callable[..., Any] | None) -> bool:
+    """Whether a user's network would be shown uint8 images in [0, 1], though it was written for 0 to 255."""
+    if own is None or stream.x.dtype != np.uint8 or stream.settings.backbone:
+        return False
+    make = functools.partial(make_network, stream.settings, stream.heads * stream.width, own)
+    return takes_bytes(make, stream.example.shape)
 
 
 def through_backbone(stream: Stream, backbone: Any) -> Stream:

@@ -15,6 +15,7 @@ import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
+from natgrad.continual.identity import same
 from natgrad.continual.methods import Method, axes
 from natgrad.continual.settings import STRICT, Settings, describe
 from natgrad.files import write_atomically
@@ -67,6 +68,7 @@ class Record:
     network: str | None = None
     backbone: str | None = None
     metrics: dict[str, str] = field(default_factory=dict)
+    whole_heads: bool = False
     seeds: PositiveInt
     methods: Annotated[list[Method], Field(min_length=1, max_length=100)]
     revisions: dict[str, PositiveInt] = field(default_factory=dict)
@@ -133,10 +135,13 @@ def read_record(path: str | Path) -> Record:
         version = content.get("version") if isinstance(content, dict) else None
         if version not in range(1, VERSION + 1):
             raise ValueError(f"its version is {version!r:.20}, and this natgrad reads 1 to {VERSION}")
-        # Version 2 only adds fields, and the default of each is what version 1 did.
-        return _adapter(Record).validate_python(content | {"version": VERSION})
+        # Version 2 only adds fields, and the default of each but `whole_heads` is what version 1 did.
+        record = _adapter(Record).validate_python(content | {"version": VERSION})
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged, or is not a record ({describe(error)}).") from error
+    if version == 1:
+        record.whole_heads = (record.settings.stream, record.settings.scenario) == ("given", "task")
+    return record
 
 
 def write_record(record: Record, path: Path) -> None:
@@ -188,7 +193,7 @@ def extend(old: Record, new: Record, overwrite: bool) -> Record:
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [f"{k} was {old.get(k)}, not {new.get(k)}" for k in old | new if old.get(k) != new.get(k)]
+    return [f"{k} was {old.get(k)}, not {new.get(k)}" for k in old | new if not same(old.get(k), new.get(k))]
 
 
 def _options(method: Method) -> dict[str, Any]:

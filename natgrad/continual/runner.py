@@ -11,10 +11,10 @@ from typing import Any
 import jax
 from rich.console import Console
 
-from natgrad.continual.folders import opened
+from natgrad.continual.folders import opened, with_heads_of
 from natgrad.continual.identity import identify
 from natgrad.continual.learner import Learner
-from natgrad.continual.learners import backbone_of, learner_maker, through_backbone
+from natgrad.continual.learners import backbone_of, learner_maker, scales_pixels, through_backbone
 from natgrad.continual.measuring import Metrics
 from natgrad.continual.methods import Method, as_method, from_python, grid, layer_weights
 from natgrad.continual.records import VERSION, Record
@@ -23,6 +23,7 @@ from natgrad.continual.sequence import Event, Shared
 from natgrad.continual.settings import Settings
 from natgrad.continual.strategies.catalogue import make_strategy, revision
 from natgrad.continual.streams import Stream, Task
+from natgrad.continual.streams.sources import with_integer_inputs
 from natgrad.continual.sweeps import choose, finals, trials
 from natgrad.continual.trained import Encoding
 from natgrad.continual.training import Trainer
@@ -68,8 +69,8 @@ def run(
     """
     chosen, metrics = [as_method(method) for method in methods], dict(metrics or {})
     _check(chosen, settings or Settings(), seeds, side_by_side, metrics)
-    stream = Stream(settings or Settings(), tasks, data_dir)
-    stream.draw(0)  # refuses empty tasks before anything is written
+    folder = None if out is None else Path(out).expanduser()
+    stream = _stream(settings or Settings(), tasks, data_dir, network, folder)
     backbone = backbone_of(stream.settings)
     encoding, stream = Encoding.of(stream, network is not None, backbone), through_backbone(stream, backbone)
     learner_of = learner_maker(stream.settings, stream.width, stream.example, network, backbone)
@@ -88,6 +89,7 @@ def run(
         network=None if network is None else _fingerprint(network, learner_of(chosen[0])),
         backbone=backbone and backbone.checksum,
         metrics={name: identify(metric) for name, metric in metrics.items()},
+        whole_heads=stream.whole_heads,
         seeds=seeds,
         methods=chosen,
         revisions={method.name: revision(method) for method in chosen},
@@ -95,7 +97,6 @@ def run(
     trainers = {
         m.name: Trainer(make_strategy(m, learner_of(m)), side_by_side or _width(m, record)) for m in chosen
     }
-    folder = None if out is None else Path(out).expanduser()
     shared = Shared(stream, encoding, folder, metrics, callback and _one_at_a_time(callback), keep_weights)
     console = Console(stderr=True, quiet=not progress, markup=False, highlight=False, emoji=False)
     with opened(folder, record, overwrite) as record:
@@ -135,6 +136,25 @@ def _check(
             raise ValueError(
                 f"The metric {name!r} must be a function, with a name that no column of the table has."
             )
+
+
+def _stream(
+    settings: Settings,
+    tasks: Sequence[Task] | None,
+    data_dir: str | Path | None,
+    network: Callable[..., Any] | None,
+    folder: Path | None,
+) -> Stream:
+    """The stream, with the pixels that `network` was written for, and the heads that `folder` began with."""
+    stream = Stream(settings, tasks, data_dir)
+    stream.draw(0)  # refuses empty tasks before anything is written
+    if scales_pixels(stream, network):
+        outcome = "but it gets them in [0, 1]. If it divides by 255, take that out."
+        if tasks is not None:
+            stream = Stream(settings, [with_integer_inputs(task) for task in tasks], data_dir)
+            outcome = "so it gets them as int32. One that takes [0, 1] would let them stay bytes."
+        warnings.warn(f"The network seems written for pixels from 0 to 255, {outcome}", stacklevel=3)
+    return with_heads_of(folder, stream) if folder else stream
 
 
 def _fingerprint(network: Callable[..., Any], learner: Learner) -> str:

@@ -1,5 +1,6 @@
 """What a function's matrix products tell, and changes to them, whichever library wrote the function."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -64,6 +65,32 @@ def last_layer_inputs(function: Callable[[PyTree, Array], Any], weights: PyTree,
     longer = jax.eval_shape(last, weights, jax.ShapeDtypeStruct((len(x) + 1, *x.shape[1:]), x.dtype))
     grown = [a for a, b in zip(operands, longer, strict=True) if a is not None and len(a) + 1 == len(b)]
     return grown[0] if len(grown) == 1 and len(grown[0]) == len(x) else None
+
+
+def first_operands(
+    function: Callable[[PyTree, Array], Any], weights: PyTree, inputs: Sequence[Any], products: int = 8
+) -> list[list[Any]]:
+    """For each x of `inputs`, the operands of the first products or convolutions of `function`."""
+    traced, found = itertools.count(), []  # type: ignore[var-annotated]
+
+    def noting(primitive: Any) -> Callable[..., Array]:
+        def rule(left: Array, right: Array, params: dict[str, Any]) -> Array:
+            if next(traced) < products:  # only a callback reaches into a loop
+                jax.debug.callback(lambda *operands: found[-1].extend(operands), left, right, ordered=True)
+            return primitive.bind(left, right, **params)
+
+        return rule
+
+    @jax.jit
+    def run(weights: PyTree, x: Array) -> None:
+        rules = {p.name: noting(p) for p in (lax.dot_general_p, lax.conv_general_dilated_p)}
+        _under(rules, function, weights, x)
+
+    for x in inputs:
+        found.append([])
+        run(weights, x)
+        jax.effects_barrier()
+    return found
 
 
 def _watching(

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import equinox as eqx
 import flax.linen as nn
@@ -12,6 +13,8 @@ from natgrad.continual import Method, Network, Settings, StatefulNetwork, Task, 
 from natgrad.continual.learner import Examples, Learner
 from natgrad.continual.networks import make_network
 from natgrad.continual.networks.network import paths_of
+from natgrad.continual.networks.pixels import takes_bytes
+from natgrad.continual.networks.pretrained import load_backbone
 from natgrad.continual.streams import View
 from natgrad.tracing.surgery import convolves
 from tests.builders import import_nnx
@@ -229,7 +232,7 @@ def test_a_frozen_layer_stands_still_and_is_not_stored_twice():
     assert record.runs[0].stored_bytes == 2 * 4 * 18 + 8
 
 
-@pytest.mark.parametrize("options", [{}, {"lora": 1}])
+@pytest.mark.parametrize("options", [{}, {"lora": 1}, {"fine_tune": True, "freeze": "backbone/words"}])
 def test_a_backbone_reads_raw_text_in_the_saved_model(options, tmp_path, monkeypatch):
     monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / name)
     write_backbone(tmp_path / "bert")
@@ -240,10 +243,35 @@ def test_a_backbone_reads_raw_text_in_the_saved_model(options, tmp_path, monkeyp
     (result,) = go([method], settings, tasks=[Task(*[(texts, labels)] * 2)], network=None, out=out).runs
     model = load_model(out)
     assert np.mean(model.predict(texts) == labels) == pytest.approx(result.accuracy[0][0], abs=1e-6)
-    if options:
+    if "fine_tune" in options:
+        trained, first = model.params["backbone"], load_backbone(tmp_path / "bert").params
+        assert not np.allclose(*(p["blocks"][0]["up"]["kernel"] for p in (trained, first)))
+        np.testing.assert_array_equal(model.network_state.frozen["backbone/words"], first["words"])
+    elif options:
         assert np.any(model.params["lora"]["backbone/blocks/0/value/kernel"]["b"])
     else:
         assert paths_of(model.params) == ["Dense_0/bias", "Dense_0/kernel"]  # no untrained layer in between
     write_backbone(tmp_path / "bert", seed=1)
     with pytest.raises(ValueError, match="has changed"):
         load_model(out)
+
+
+def row_by_row(w, x):
+    return jax.lax.scan(lambda h, row: (jnp.tanh(h + row @ w), None), 0 * w[:1], x.swapaxes(0, 1))[0]
+
+
+@pytest.mark.parametrize(
+    ("apply", "expected"),
+    [
+        (lambda w, x: x[:, 0] @ w, False),
+        (lambda w, x: (x[:, 0] - 0.5) / 4 @ (w @ jnp.eye(3)), False),
+        (row_by_row, False),
+        (lambda w, x: (x[:, 0] / 255 - 0.485) / 0.229 @ w, True),
+        (lambda w, x: row_by_row(w, x / 127.5 - 1), True),
+        (lambda w, x: jnp.float32(x[:, 0] > 127) @ w, True),
+        (lambda w, x: w[x].sum((1, 2)), True),
+    ],
+)
+def test_a_network_that_was_written_for_bytes_is_told_from_one_for_fractions(apply, expected):
+    make = functools.partial(make_network, SMALL, 3, lambda _: Network(lambda *_: jnp.ones((4, 3)), apply))
+    assert takes_bytes(make, (1, 4, 4)) == expected

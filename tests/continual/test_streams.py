@@ -101,6 +101,7 @@ def test_uint8_images_stay_bytes_until_they_are_drawn(tmp_path):
         assert (stream.x.dtype, drawn.dtype, stream.example.dtype) == (np.uint8, np.float32, np.float32)
         np.testing.assert_allclose(drawn, np.pad(expected, [(0, 0), (1, 1), (1, 1)]), rtol=1e-6)
     assert stream_of([Task((images[:, 0], y), (images[:, 0], y))]).example.dtype == np.int32  # token ids
+    assert stream_of([Task(*[(images % 2, y)] * 2)]).example.max() == 1  # a mask
 
 
 def test_own_tasks_with_fractional_targets_are_a_regression():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from natgrad.continual import Method, Settings, load_model, run
-from tests.continual.formats import sliced
+from tests.continual.formats import sliced, wide
 
 pytestmark = pytest.mark.float32
 
@@ -63,3 +63,15 @@ def test_a_penalty_of_version_1_on_a_sliced_weight_is_carried_into_its_new_block
     (result,) = run(sliced.SETTINGS, [sliced.METHOD], **options).runs
     assert result.status == "finished"
     assert result.loss[1] == pytest.approx(0.63538, abs=1e-4)  # as version 1 went on; 0.63198 with no penalty
+
+
+def test_a_program_of_version_1_keeps_its_wide_heads_its_bytes_and_its_closure(tmp_path):
+    out = shutil.copytree(FORMATS / "wide-1", tmp_path / "run")
+    options = {"tasks": wide.TASKS, "network": wide.network, "out": out, "progress": False}
+    for _ in range(2):  # the second call reads the record that the first has written
+        with pytest.warns(UserWarning, match="all 4 classes|as int32") as caught:
+            (result,) = run(wide.SETTINGS, [wide.method(0.5)], **options).runs
+        assert len(caught) == 2
+        assert result.loss == pytest.approx([1.138, 1.122], abs=1e-3)  # as version 1 went on
+    with pytest.raises(FileExistsError, match="optimizer was"), pytest.warns(UserWarning):
+        run(wide.SETTINGS, [wide.method(0.9)], **options)

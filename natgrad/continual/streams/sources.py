@@ -17,8 +17,8 @@ class Task(NamedTuple):
     """A task of your own. `train` and `test` are (inputs [n, ...], targets).
 
     Inputs are numbers, or texts for a backbone. uint8 images [n, H, W(, C)] reach the network as float32 in
-    [0, 1], other integers as int32. Targets are integer labels [n] counted from 0, or numbers to predict,
-    [n] or [n, k].
+    [0, 1], unless it scales them itself, and other integers as int32. Targets are integer labels [n] counted
+    from 0, or numbers to predict, [n] or [n, k].
     """
 
     train: tuple[Any, Any]
@@ -52,6 +52,12 @@ def load(settings: Settings, tasks: Sequence[Task] | None, data_dir: str | Path 
     return load_dataset(settings.dataset, data_dir=data_dir, keep_uint8=True)
 
 
+def with_integer_inputs(task: Task) -> Task:
+    """`task` with inputs that nothing scales."""
+    train, test = ((np.asarray(x, np.int32), y) for x, y in (task.train, task.test))
+    return Task(train, test, task.name)
+
+
 def _pool(tasks: Sequence[Task], regression: bool) -> Dataset:
     """A user's tasks as one data set. Fractional targets make it a regression."""
     if not tasks:
@@ -66,7 +72,8 @@ def _pool(tasks: Sequence[Task], regression: bool) -> Dataset:
 
     fields: dict[str, Any] = {}
     dtype = np.result_type(*(x.dtype for x, _ in pairs))
-    if dtype not in (object, np.uint8):
+    images = dtype == np.uint8 and any(x.max(initial=0) > 1 for x, _ in pairs)  # and not masks of 0 and 1
+    if dtype != np.dtype(object) and not images:
         dtype = np.dtype(np.int32 if dtype.kind in "iu" else np.float32)
     for part, own in (("train", pairs[::2]), ("test", pairs[1::2])):
         fields[f"{part}_x"] = np.concatenate([x for x, _ in own]).astype(dtype, copy=False)

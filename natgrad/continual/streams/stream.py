@@ -32,7 +32,10 @@ class Stream:
         y: Classes [n], or in regression values [n, width], which are (raw − target_shift) / target_scale.
         count, heads, width: The numbers of tasks, of heads, and of the outputs of one head.
         moves_pixels: Whether an example looks different in each task.
+        whole_heads: Whether the head of each given task has an output for every class of the data.
     """
+
+    whole_heads = False
 
     def __init__(self, settings: Settings, tasks: Sequence[Task] | None, data_dir: str | Path | None) -> None:
         data = load(settings, tasks, data_dir)
@@ -74,6 +77,12 @@ class Stream:
             )
         stream = copy.copy(self)
         stream.x = x
+        return stream
+
+    def with_whole_heads(self) -> "Stream":
+        """The same given tasks, with the heads that they had under version 1 of the record."""
+        stream = copy.copy(self)
+        stream.whole_heads, stream.width = True, len(self.classes)
         return stream
 
     def draw(self, seed: int) -> Tasks:
@@ -119,7 +128,9 @@ class Stream:
         """For each [task, class]: the class's output, and whether the task has that class."""
         labels = np.tile(np.arange(len(order), dtype=np.int32), (self.count, 1))
         present, scenario = np.full(labels.shape, self.moves_pixels), self.settings.scenario
-        if self.owner is not None:
+        if self.whole_heads:
+            present[:] = True
+        elif self.owner is not None:
             present[self.owner, self.y] = True
             if scenario == "task" and present.sum(1).max() < len(order):  # a head has its own classes alone
                 labels = np.where(present, present.cumsum(1, np.int32) - 1, 0)
