@@ -1,5 +1,6 @@
 """The `natgrad` command."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ _EXTRA |= {"pydantic", "rich", "scikit-learn", "tabulate", "tokenizers", "tyro"}
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake gives a message, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no room for most letters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(), rare_collections():
             warnings.showwarning = _show_warning

@@ -35,7 +35,7 @@ class Options:
     rate: tuple[float, ...] = ()
     """The learning rate of every method. Several values make a sweep."""
     strength: tuple[float, ...] = ()
-    """λ of every method with a penalty. Several values make a sweep."""
+    """That of every penalty. Several values make a sweep."""
     damping: tuple[float, ...] = ()
     """A fixed damping for natural gradient. Several values make a sweep."""
     estimator: Literal["exact", "sampled", "empirical"] | None = None
@@ -153,5 +153,7 @@ def _default_folder(settings: Settings, methods: list[Method]) -> Path:
     Defaults are left out of the name, so that a new option does not move the folder.
     """
     parts = [as_json(part, exclude_defaults=True) for part in (settings, *methods)]
+    # pydantic keeps the default of a field with a serializer of its own.
+    parts = [{name: value for name, value in part.items() if value is not None} for part in parts]
     digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
     return Path("runs", f"{'data' if settings.data else settings.dataset}-{settings.scenario}-{digest[:6]}")

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from natgrad.cli import main
 from natgrad.cli.speed import compilation_cache
 from natgrad.continual import read_record, summarize
+from natgrad.continual.records import write_record
 
 pytestmark = pytest.mark.float32
 
@@ -30,6 +32,7 @@ def optimized():
     jax.config.update("jax_disable_most_optimizations", before)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("optimized")
 def test_the_bare_command_shows_forgetting_and_its_cure_and_repeats_no_work(capsys):
     assert main(["run"]) == 0
@@ -169,3 +172,24 @@ def test_compiled_code_is_cached_during_the_command_alone(tmp_path_factory):
     finally:
         jax.config.update("jax_compilation_cache_dir", own)
     assert list(tmp_path_factory.getbasetemp().glob("natgrad/compiled/jit__lambda*"))
+
+
+def test_all_that_the_command_prints_fits_a_pipe_on_windows(monkeypatch):
+    def printed(*arguments):
+        pipe = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+        monkeypatch.setattr(sys, "stdout", pipe)
+        try:
+            assert main(arguments) == 0
+        except SystemExit as stop:
+            assert stop.code == 0
+        return pipe.buffer.getvalue().decode("cp1252")
+
+    for command in ([], ["run"], ["plot"], ["calibrate"]):
+        text = printed(*command, "--help")
+        assert "usage" in text and "\\u" not in text
+    Path("a.csv").write_text("cat,dog,λ_id,label\n" + "2.5,0,1,cat\n0.5,2,2,dog\n1,0,3,dog\n" * 2, "utf-8")
+    assert "\\u03bb_id" in printed("calibrate", "a.csv")
+    record = read_record(Path(__file__).parents[1] / "continual/formats/record-2.json")
+    record.data = "λ"
+    write_record(record, Path("record.json"))
+    assert "\\u03bb" in printed("plot", "record.json", "--out", "o", "--formats")
