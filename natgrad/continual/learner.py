@@ -17,6 +17,7 @@ from natgrad.likelihoods import Categorical, Gaussian
 from natgrad.model import Batch, Model
 
 EXCLUDED = -1e9  # the score of a class that is ruled out; it is finite, so that only a divergence is not
+_CPU_ROWS, _ACCELERATOR_ROWS = 512, 4096  # in one call, outside training
 
 
 class Examples(NamedTuple):
@@ -78,9 +79,7 @@ class Learner:
         squared: bool,
         chunk: int | None,
     ) -> None:
-        self._chunk = chunk or (
-            512 if jax.default_backend() == "cpu" else 4096
-        )  # rows a call, outside training
+        self._chunk = chunk or (_CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS)
         self.settings, self.network, self.width, self.example = settings, network, width, example
         self.heads = (settings.tasks or 1) if settings.scenario == "task" else 1
         self.squared = squared or settings.regression
@@ -127,9 +126,14 @@ class Learner:
         """`examples` as their tasks show them. With a `key` they are augmented, and the network trains."""
         return _with_context(self._batch(examples, view, key), network=network)
 
-    def batches(self, network: NetworkState, examples: Examples, view: View) -> Iterator[Batch]:
-        """The `examples` of one task in batches of one shape, the last filled up with rows of weight zero."""
-        size = self._chunk
+    def batches(
+        self, network: NetworkState, examples: Examples, view: View, most: int | None = None
+    ) -> Iterator[Batch]:
+        """The `examples` of one task in batches of one shape, with at `most` that many rows.
+
+        The last is filled up with rows of weight zero.
+        """
+        size = min(self._chunk, most or self._chunk)
         for start in range(0, len(examples.inputs), size):
             own = np.arange(start, min(start + size, len(examples.inputs)))
             rows = np.resize(own, size)

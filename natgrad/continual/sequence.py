@@ -211,7 +211,9 @@ def learn(trainer: Trainer, members: list[Member], report: Callable[[Member], No
 
 def _learn_task(trainer: Trainer, group: list[Member]) -> None:
     first, own = group[0], [member.batches() for member in group]
-    if len({int(batches.total) for batches in own}) > 1:  # only runs of one length go side by side
+    lengths = {int(batches.total) for batches in own}
+    shapes = {tuple(map(np.shape, jax.tree.leaves(member.state.memory))) for member in group}
+    if len(lengths) > 1 or len(shapes) > 1:  # such runs cannot go side by side
         for member in group:
             _learn_task(trainer, [member])
         return

@@ -41,9 +41,8 @@ class Workers:
         jobs: queue.SimpleQueue[list[Run]] = queue.SimpleQueue()
         left = missing
         while left:
-            group = [run for run in left if run.method == left[0].method][
-                : self.trainers[left[0].method].width
-            ]
+            method = left[0].method
+            group = [run for run in left if run.method == method][: self.trainers[method].width]
             left = [run for run in left if run not in group]
             jobs.put(group)
         if devices := jax.local_devices()[: jobs.qsize()]:
@@ -102,10 +101,9 @@ class _Stopped(Exception):
 def _outcome(member: Member) -> str:
     run, regression, trains = member.run, member.stream.regression, member.strategy.method.frozen is not True
     values = ", ".join(f"{name} {value:g}" for name, value in run.values.items() if trains or name != "rate")
-    result = "diverged"
+    name, result = f"{run.method} ({values})" if values else run.method, "diverged"
     if run.status == "finished":
-        result = ("R² {:.3f}" if regression else "{:.1%}").format(
-            np.mean(run.accuracy[-1])
-        ) + f" on {run.split} data"
+        score = np.mean(run.accuracy[-1])
+        result = f"{f'R² {score:.3f}' if regression else f'{score:.1%}'} on {run.split} data"
     skipped = f", {run.skipped} steps skipped as not finite" if run.skipped else ""
-    return f"  {run.method}{f' ({values})' if values else ''}, seed {run.seed}: {result}, {run.seconds:.1f} s{skipped}"
+    return f"  {name}, seed {run.seed}: {result}, {run.seconds:.1f} s{skipped}"

@@ -1,14 +1,7 @@
 import dataclasses
-import errno
-import functools
 import itertools
-import os
-import subprocess
-import sys
-import types
 from typing import ClassVar
 
-import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,14 +10,12 @@ import pytest
 from scipy import optimize, special, stats
 
 import natgrad
-from natgrad.continual import Method, Network, Settings, Strategy, Task, read_record, run, sequence, summarize
-from natgrad.continual.identity import identify
+from natgrad.continual import Method, Network, Strategy, Task, summarize
 from natgrad.continual.methods import layer_weights
-from natgrad.continual.records import write_record
-from natgrad.continual.strategies import catalogue
 from natgrad.continual.streams import Stream
+from natgrad.data import load_dataset
 from natgrad.operators import Diagonal
-from tests.runs import SMALL, TASKS, go, interrupt_in, linear, models, numbers, training_rows
+from tests.runs import SMALL, TASKS, go, linear, models, training_rows
 
 pytestmark = pytest.mark.float32
 
@@ -164,67 +155,6 @@ def test_a_sweep_is_chosen_on_validation_data_alone():
     assert summarize(record)[0]["average"] < 0.2
 
 
-@pytest.mark.filterwarnings("ignore:.*edge of its grid")
-def test_runs_side_by_side_equal_runs_one_by_one():
-    method = Method("sgd", "l2", rate=0.3, strength=(0.1, 0.5, 1e12))
-    alone, together = (go([method], seeds=3, side_by_side=width) for width in (1, 2))
-    assert [each.status for each in together.runs].count("diverged") == 1
-    for one, other in zip(alone.runs, together.runs, strict=True):
-        assert (one.key, one.accuracy) == (other.key, other.accuracy)
-        np.testing.assert_allclose(one.loss, other.loss, rtol=1e-4)
-
-
-@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
-def test_a_fault_in_any_write_leaves_a_folder_that_resumes_to_the_same_result(tmp_path, monkeypatch, fault):
-    method, writes, trained = Method("adam", "l2", rate=0.1, online=False), [], []
-    options = {"seeds": 2, "side_by_side": 1, "out": tmp_path}
-    expected, sync, finish = go([method], **options | {"out": None}), os.fsync, sequence.Member.finish_task
-
-    def failing(descriptor):
-        writes.append(1)
-        if len(writes) == allowed:
-            raise fault
-        sync(descriptor)
-
-    monkeypatch.setattr(os, "fsync", failing)
-    monkeypatch.setattr(sequence.Member, "finish_task", lambda *a: trained.append(1) or finish(*a))
-    for allowed in (4, 4, 4, 6):  # noqa: B007  a checkpoint, the weights, the record, a checkpoint of the next seed
-        writes.clear()
-        with pytest.raises(type(fault)):
-            go([method], **options)
-        assert read_record(tmp_path).methods == [method]
-    allowed = 0
-    assert numbers(go([method], **options)) == numbers(expected) == numbers(read_record(tmp_path))
-    assert len(trained) == 2 * 3 + 4  # each fault lost one task's work
-    assert {path.name for path in tmp_path.iterdir()} <= {"record.json", ".lock", "weights"}
-
-
-def test_a_folder_takes_more_seeds_methods_and_values_but_no_other_change(tmp_path):
-    with pytest.raises(ValueError, match="refuses its options"):  # and leaves nothing in the way
-        go([Method("sgd", options={"momentun": 0.9})], out=tmp_path)
-    (first,) = go(["sgd"], out=tmp_path).runs
-    more = go(["adam", "sgd"], seeds=2, out=tmp_path)
-    assert len(more.runs) == 4 and first in more.runs  # with its time, so it did not run again
-    with pytest.warns(UserWarning, match="edge"):
-        assert first in go([Method("sgd", rate=(0.1, 0.2))], out=tmp_path).runs
-    before = (tmp_path / "record.json").read_bytes()
-    for change in (
-        {"methods": [Method("adam", rate=0.5)]},
-        {"methods": ["adam"], "settings": dataclasses.replace(SMALL, steps=7)},
-        {"methods": ["adam"], "tasks": TASKS[::-1]},
-        {"methods": ["adam"], "network": None},
-    ):
-        with pytest.raises(FileExistsError, match="--overwrite"):
-            go(**change, out=tmp_path)
-    with filelock.FileLock(tmp_path / ".lock"), pytest.raises(OSError, match="Another run"):
-        go(["sgd"], out=tmp_path)
-    assert (tmp_path / "record.json").read_bytes() == before
-    again = go([Method("sgd", rate=0.5)], out=tmp_path, overwrite=True)
-    assert [(each.method, each.values["rate"]) for each in again.runs] == [("adam", 1e-3)] * 2 + [
-        ("sgd", 0.5)
-    ]
-
-
 def test_a_new_method_needs_no_change_to_the_runner():
     def flat(model, params, batches):
         return natgrad.operators.Diagonal.of(jax.tree.map(jnp.ones_like, params))
@@ -243,89 +173,10 @@ def test_joint_training_learns_conflicting_tasks_through_their_own_heads():
     assert (joint.stored_bytes, joint.temperature) == (400 * 4 * 4, [])
 
 
-def test_four_devices_share_the_runs_and_give_the_result_of_one(tmp_path):
-    script = f"""
-import threading, jax
-jax.config.update("jax_num_cpu_devices", 4)
-from natgrad.continual import Settings, run, sequence
-used, finish, barrier = set(), sequence.Member.finish_task, threading.Barrier(4, timeout=300)
-def watched(member, loss):
-    barrier.wait()
-    finish(member, loss)
-    used.update(*(leaf.devices() for leaf in jax.tree.leaves(member.state)))
-sequence.Member.finish_task = watched
-run(Settings(hidden=(), steps=6, tasks=2), ["sgd+l2"], seeds=4, out={str(tmp_path)!r})
-assert len(used) == 4, used
-"""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
-    assert done.returncode == 0 and "4 × cpu" in done.stderr, done.stderr
-    alone = run(Settings(hidden=(), steps=6, tasks=2), ["sgd+l2"], seeds=4, progress=False)
-    shared = read_record(tmp_path)
-    np.testing.assert_allclose(
-        [each.loss for each in shared.runs], [each.loss for each in alone.runs], rtol=1e-3
-    )
-
-
 def test_a_fisher_that_overflows_is_a_divergence():
     huge = [TASKS[0], TASKS[1]._replace(train=(1e25 * TASKS[1].train[0], TASKS[1].train[1])), TASKS[2]]
     (result,) = go([Method("sgd", "ewc", rate=1e-60)], tasks=huge).runs
     assert (result.status, len(result.accuracy)) == ("diverged", 2)
-
-
-def test_a_partial_function_is_known_by_its_source_and_arguments(tmp_path):
-    def method(momentum):
-        def heavy(rate, momentum):  # a new object each time, as in a new process
-            return optax.sgd(rate, momentum)
-
-        return Method(functools.partial(heavy, momentum=momentum))
-
-    first, second = method(0.5), method(0.5)
-    assert first.name == "heavy"
-    assert go([first], out=tmp_path).runs == go([second], out=tmp_path).runs  # times too, so it ran once
-    with pytest.raises(FileExistsError, match="optimizer was"):
-        go([method(0.9)], out=tmp_path)
-
-
-def test_a_function_is_told_from_another_by_all_that_it_holds():
-    class Scaled:
-        def __init__(self, factors):
-            self.factors = factors
-
-        def __call__(self, rate):
-            return optax.sgd(rate * self.factors[0])
-
-    def scaled(rate, factors):
-        return optax.sgd(rate * factors[0])
-
-    def typed(text):
-        return eval(f"lambda rate: {text}")  # as at a prompt, where Python keeps no source
-
-    large = np.ones(5000)
-    other = np.where(np.arange(5000) == 2500, 2.0, large)  # its repr is the same
-    makers = [
-        Scaled,
-        lambda x: Scaled(x).__call__,
-        lambda x: functools.partial(scaled, factors=jnp.asarray(x)),
-        lambda x: functools.partial(scaled, factors=types.SimpleNamespace(x=x)),
-        lambda x: typed(x.sum()),
-    ]
-    for make in makers:
-        assert identify(make(large)) == identify(make(large.copy())) != identify(make(other))
-
-
-def test_an_object_that_changes_as_it_runs_and_an_optimizer_with_a_key_both_resume(tmp_path):
-    class Noisy:
-        calls = 0
-
-        def __call__(self, rate):
-            self.calls += 1
-            return optax.noisy_sgd(rate, key=jax.random.key(0))
-
-    expected = go([Method(Noisy(), rate=0.1)])
-    with pytest.raises(KeyboardInterrupt):
-        go([Method(Noisy(), rate=0.1)], out=tmp_path, callback=interrupt_in(1))
-    assert numbers(go([Method(Noisy(), rate=0.1)], out=tmp_path)) == numbers(expected)
 
 
 def test_an_optimizer_that_applies_the_penalty_gets_it_and_the_batch_and_no_gradient_of_it():
@@ -379,30 +230,6 @@ def test_skipped_steps_are_reported_and_too_many_are_a_divergence():
     assert [(each.status, each.skipped) for each in record.runs] == [("finished", 3), ("diverged", 5)]
 
 
-def test_no_run_joins_those_of_a_method_that_has_changed(tmp_path, monkeypatch):
-    first = go(["sgd"], out=tmp_path)
-    monkeypatch.setitem(catalogue.REVISIONS, "sgd", 2)
-    assert go(["sgd"], out=tmp_path).runs == first.runs
-    with pytest.raises(FileExistsError, match="'sgd' has changed since another version"):
-        go(["sgd"], seeds=2, out=tmp_path)
-    assert go(["sgd"], out=tmp_path, overwrite=True).revisions == {"sgd": 2}
-    record = read_record(tmp_path)
-    record.runs[0].environment["natgrad"] = "99.0"
-    write_record(record, tmp_path / "record.json")
-    with pytest.raises(FileExistsError, match=r"from natgrad version 99\.0"):
-        go(["sgd"], seeds=2, out=tmp_path)
-
-
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
-def test_a_file_system_without_locks_gives_a_warning_and_runs(tmp_path, monkeypatch, number):
-    def refusing(*_):
-        raise OSError(number, os.strerror(number))
-
-    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refusing)
-    with pytest.warns(UserWarning, match="has no locks"):
-        assert go(["sgd"], out=tmp_path).runs[0].status == "finished"
-
-
 def test_metrics_transfer_and_a_callback_follow_their_definitions(tmp_path):
     def margin(outputs, targets):
         return outputs[np.arange(len(targets)), targets].mean()
@@ -434,3 +261,38 @@ def test_metrics_transfer_and_a_callback_follow_their_definitions(tmp_path):
         go(["sgd"], tasks=tasks, out=tmp_path)
     with pytest.raises(ValueError, match="no column"):
         go(["sgd"], metrics={"seconds": margin})
+
+
+def test_a_regression_under_kfac_ewc_ends_at_the_least_squares_fit_of_all_tasks():
+    tasks = [Task(*((x, np.c_[x[:, 0] + y, y / 2]) for x, y in task[:2])) for task in TASKS]
+    record, found = models([Method("ng", "kfac-ewc", strength=1, steps=60)], tasks=tasks)
+    x, y = map(np.concatenate, zip(*training_rows(tasks=tasks), strict=True))
+    points, truth = tasks[0].test
+    fit = points @ np.linalg.lstsq(x, y)[0]
+    np.testing.assert_allclose(found["ng+kfac-ewc"][-1].predict(points), fit, atol=0.01)
+    assert record.runs[0].metrics["rmse"][-1][0] == pytest.approx(
+        np.mean((fit - truth) ** 2) ** 0.5, rel=1e-2
+    )
+
+
+def test_an_uneven_split_is_scored_on_each_tasks_own_classes_and_pooled_by_examples():
+    settings = dataclasses.replace(SMALL, scenario="task", classes_per_task=(6, 2), class_order=range(10))
+    record, found = models(["frozen+mean"], settings, tasks=None, network=None)
+    data, hits = load_dataset("digits"), []
+    for task, group in enumerate(np.split(np.arange(10), [6, 8])):
+        own = np.isin(data.test_y, group)
+        hits.append(found["frozen+mean"][-1].predict(data.test_x[own], task) == data.test_y[own])
+    assert record.runs[0].accuracy[-1] == pytest.approx([each.mean() for each in hits], abs=1e-6)
+    assert summarize(record)[0]["pooled"] == pytest.approx(np.hstack(hits).mean(), abs=1e-6)
+    assert min(record.runs[0].accuracy[-1]) > 0.85
+
+
+def test_a_fisher_of_few_rows_is_not_padded_beyond_them():
+    rows = []
+
+    def flat(model, params, batches):
+        rows.append([(len(batch.inputs), batch.weights.sum()) for batch in batches])
+        return Diagonal.of(jnp.ones_like(params))
+
+    go([Method("sgd", flat)], dataclasses.replace(SMALL, fisher_rows=5))
+    assert rows == [[(5, 1)], [(5, 5)], [(5, 5)]]

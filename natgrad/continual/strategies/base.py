@@ -153,8 +153,9 @@ class Strategy:
         """The factor on the rate."""
         if self.method.schedule == "constant":
             return 1.0
-        decayed, warm_up = 1 - step.number / step.total, recipe_of(self.method).warm_up
-        return decayed * jnp.minimum(1, (step.number + 1) / (warm_up * step.total)) if warm_up else decayed
+        number, total = jnp.float32(step.number), jnp.float32(step.total)
+        decayed, warm_up = 1 - number / total, recipe_of(self.method).warm_up
+        return decayed * jnp.minimum(1, (number + 1) / (warm_up * total)) if warm_up else decayed
 
     def optimizer(
         self, state: RunState, batch: Batch, values: dict[str, Any]
@@ -208,7 +209,9 @@ class Strategy:
 
     def batches(self, state: RunState, task: CurrentTask, limit: int | None = None) -> Iterator[Batch]:
         """No hook: the task's training examples, or `limit` of them, as batches for `natgrad.fisher`."""
-        return self.learner.batches(state.network, task.examples(limit), task.view)
+        # Every limited call shares one shape, and so one compilation, with the Fishers.
+        most = limit and self.learner.settings.fisher_rows
+        return self.learner.batches(state.network, task.examples(limit), task.view, most)
 
     def objective(
         self, params: PyTree, state: RunState, batch: Batch, step: Step
