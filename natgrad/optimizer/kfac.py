@@ -267,7 +267,7 @@ def _refreshed(
     due = early | (taken % POLICY.period == 0) | moved
 
     def refresh(old: tuple[WhiteningState, Array, Array]) -> Any:
-        estimate: Any = fisher.operator("kfac", "signs", jax.random.fold_in(jax.random.key(0), state.step))
+        estimate: Any = fisher.operator("kfac", "signs", jax.random.fold_in(jax.random.key(0), taken))
         weight = jnp.maximum(POLICY.estimate_weight, 1 / (taken + 1)).astype(whitening.dtype)
         blocks = Blocks(tuple((a, g) for a, g in estimate.parts), tuple(estimate.rest))
         new = whitening.refresh(old[0], blocks, weight, damping, penalty and ewc.curvature(penalty))
