@@ -1,76 +1,78 @@
-"""The optimizer benchmark: `python -m experiments.optimizers {run,report,one} --help`."""
+"""The optimizer benchmark: `python -m experiments.optimizers {run,losses,seconds,report,one} --help`."""
 
 import json
-import os
 import sys
-from typing import Annotated, get_args
+from typing import Annotated, Literal, get_args
 
 import tyro
 
 from experiments.optimizers import plots, stages, tables
-from experiments.optimizers.stages import OptimizerName, ProblemName, Setup
+from experiments.optimizers.optimizers import Setting
+from experiments.optimizers.stages import Setup
 from experiments.optimizers.training import Trainer
 
+Network = Literal["autoencoder", "cnn", "transformer", "wide_transformer", "resnet", "vit"]
+Compared = Literal["adam", "muon", "kfac"]
 Common = Annotated[Setup, tyro.conf.arg(name="")]
-SETUP = Setup()
+SETUP, SETTING, NETWORKS = Setup(), Setting(), get_args(Network)
 
 
-def run(
-    setup: Common = SETUP,
-    problems: tuple[ProblemName, ...] = get_args(ProblemName),
-    optimizers: tuple[OptimizerName, ...] = get_args(OptimizerName),
-    seeds: int = 3,
-    jobs: int = 5,
-    redo: bool = False,
-) -> None:
-    """Do the tuning and the timed runs that the records lack, then report.
-
-    Args:
-        jobs: Processes at a time. They take turns, so a drift in the machine's speed meets them alike.
-        redo: First discard the timed runs of these optimizers on these problems. Leave it out when resuming.
-    """
-    crashes = stages.benchmark(setup, problems, optimizers, seeds, jobs, redo)
-    if crashes:
-        sys.exit("\n".join([*crashes, "These crashed. The same command tries them again."]))
+def run(setup: Common = SETUP, problems: tuple[Network, ...] = NETWORKS, seeds: int = 3) -> None:
+    """Do `losses`, `seconds` and `report`."""
+    losses(setup, problems, seeds=seeds)
+    seconds(setup, problems)
     report(setup)
 
 
+def losses(
+    setup: Common = SETUP,
+    problems: tuple[Network, ...] = NETWORKS,
+    optimizers: tuple[Compared, ...] = get_args(Compared),
+    seeds: int = 3,
+) -> None:
+    """Do the tuning and the runs that the record lacks. The machine need not be idle."""
+    for problem in problems:
+        for optimizer in optimizers:
+            stages.complete(setup, problem, optimizer, seeds)
+
+
+def seconds(setup: Common = SETUP, problems: tuple[Network, ...] = NETWORKS) -> None:
+    """Time the optimizers side by side, on an idle machine."""
+    for problem in problems:
+        stages.time_steps(setup, problem)
+
+
 def report(setup: Common = SETUP) -> None:
-    """Print the tables and draw the figure, from the record."""
-    groups = tables.grouped(setup.read("runs"))
-    if not groups:
-        raise ValueError(f"{setup.out} has no runs in {setup.name}.json: use `run` first.")
-    print(tables.measurements(groups), tables.targets(groups, setup.size), sep="\n\n")
-    plots.plot(groups, setup.out / f"{setup.name}.png")
+    """Print the tables and draw the figure, from the records."""
+    if not (results := tables.comparisons(setup)):
+        raise ValueError(f"{setup.out} has no times of size {setup.size}: use `run` first.")
+    print(tables.tables(results))
+    plots.plot(results, setup.out / f"{setup.size}.png")
 
 
 def one(
-    problem: ProblemName,
-    optimizer: OptimizerName,
+    problem: Literal[Network, "poisson", "logistic"],
+    optimizer: Literal[Compared, "natural_gradient", "sgd", "kfac-jax"],
     steps: int,
     /,
     setup: Common = SETUP,
+    setting: Annotated[Setting, tyro.conf.arg(name="")] = SETTING,
     seed: int = 0,
-    rate: float | None = None,
     options: str = "{}",
 ) -> None:
-    """Do one run and print its curve. Nothing is stored.
+    """Do one run and print its figures. Nothing is stored.
 
     Args:
-        rate: The peak rate. By default the tuned one, and 1 for natgrad.
-        options: A JSON object of further arguments for natgrad.natural_gradient.
+        options: A JSON object of further arguments for natgrad's optimizer.
     """
-    rate = stages.tuned_rate(setup, problem, optimizer) if rate is None else rate
-    result = Trainer(problem, optimizer, setup.size, setup.data, **json.loads(options)).run(steps, seed, rate)
-    curve = result.pop("curve", {})
-    for point in zip(*curve.values(), strict=True):
-        print(*(f"{name}={value:.5g}" for name, value in zip(curve, point, strict=True) if value is not None))
-    print(json.dumps(result, indent=1))
+    if optimizer == "muon" and not setting.adam_rate:
+        raise ValueError("Muon needs --rate, --momentum and --adam-rate.")
+    trainer = Trainer(problem, optimizer, setup.size, setup.data, **json.loads(options))
+    print(json.dumps(trainer.run(steps, seed, setting) | {"compile_seconds": trainer.compile_seconds}))
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves the GPU to each run's process
     try:
-        tyro.extras.subcommand_cli_from_dict({f.__name__: f for f in (run, report, one)})
+        tyro.extras.subcommand_cli_from_dict({f.__name__: f for f in (run, losses, seconds, report, one)})
     except (ValueError, OSError) as error:
         sys.exit(str(error))

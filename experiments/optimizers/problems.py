@@ -1,4 +1,4 @@
-"""The five problems. The seed sets the initial weights; the data is the same for every seed."""
+"""The problems. The seed sets the initial weights; the data is the same for every seed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from natgrad.data.datasets import load_dataset
 from natgrad.likelihoods import Bernoulli, Categorical, Gaussian
 
 Rows = tuple[Any, ...]  # inputs, targets and, for text, a weight for each token
+HELD_OUT_IMAGES = 5000  # to validate on, and as many to test on
+HELD_OUT_CHARACTERS = 16384
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,17 @@ class Data:
     fashion_mnist: Path | None = None
     """A folder of Fashion-MNIST's IDX files; without it they are downloaded."""
     text: Path | None = None
-    """The transformer's text: Tiny Shakespeare, from karpathy/char-rnn."""
+    """The transformers' text: Tiny Shakespeare, from karpathy/char-rnn."""
 
 
 class Plan(NamedTuple):
-    """What differs between the runs of one compiled optimizer."""
+    """What differs between the runs of one compiled optimizer. The last two are Muon's."""
 
     key: Array
     steps: Any
     rate: Any
+    momentum: Any = 0.0
+    adam_rate: Any = 0.0
 
 
 @dataclass(frozen=True)
@@ -89,8 +93,22 @@ def autoencoder(full_size: bool, data: Data) -> Problem:
 
 
 def cnn(full_size: bool, data: Data) -> Problem:
+    channels, hidden, size = ((128, 64), 512, 1024) if full_size else ((32, 32), 128, 128)
+    return _images(networks.cnn, partial(networks.init_cnn, channels=channels, hidden=hidden), size, data)
+
+
+def resnet(full_size: bool, data: Data) -> Problem:
+    return _images(networks.resnet, networks.init_resnet, 512 if full_size else 64, data)
+
+
+def vit(full_size: bool, data: Data) -> Problem:
+    return _images(
+        networks.vision_transformer, networks.init_vision_transformer, 512 if full_size else 64, data
+    )
+
+
+def _images(apply: Callable, init: Callable, size: int, data: Data) -> Problem:
     """Fashion-MNIST. Training images move by up to a pixel each way, or a long run would overfit."""
-    channels, hidden, size = ((128, 64), 512, 1024) if full_size else ((32, 32), 128, 256)
     fashion = load_dataset("fashion-mnist", data_dir=data.fashion_mnist)
 
     def draw(train: Rows, key: Array) -> Rows:
@@ -101,27 +119,36 @@ def cnn(full_size: bool, data: Data) -> Problem:
         crop = jax.vmap(lambda row, i, j: jax.lax.dynamic_slice(images[row], (i, j), (28, 28)))
         return crop(rows, *corners)[..., None], labels[rows]
 
-    model = natgrad.Model(networks.cnn, Categorical())
+    model = natgrad.Model(apply, Categorical())
     x, y = fashion.train_x, fashion.train_y
-    cut = len(x) * 11 // 12
+    cut = len(x) - HELD_OUT_IMAGES
     splits = {
-        "train": _stack(x[: len(x) // 6, ..., None], y[: len(x) // 6], 250),
         "validation": _stack(x[cut:, ..., None], y[cut:], 250),
-        "test": _stack(fashion.test_x[..., None], fashion.test_y, 250),
+        "test": _stack(fashion.test_x[:HELD_OUT_IMAGES, ..., None], fashion.test_y[:HELD_OUT_IMAGES], 250),
     }
     train = np.pad(x[:cut], ((0, 0), (1, 1), (1, 1))), y[:cut]
-    init = partial(networks.init_cnn, channels=channels, hidden=hidden)
     return Problem(model, init, train, draw, splits, _classified(model))
 
 
 def transformer(full_size: bool, data: Data) -> Problem:
+    size, length = (64, 128) if full_size else (32, 32)
+    init = partial(networks.init_transformer, width=128, depth=2, length=length)
+    return _text(networks.transformer, init, size, length, data)
+
+
+def wide_transformer(full_size: bool, data: Data) -> Problem:
+    size, length = (32, 256) if full_size else (16, 32)
+    init = partial(networks.init_transformer, width=256, depth=4)
+    return _text(networks.rotary_transformer, init, size, length, data)
+
+
+def _text(apply: Callable, init: Callable, size: int, length: int, data: Data) -> Problem:
     """The next character of a text, whose first 90% trains, next 5% validates and last 5% tests.
 
     Weights of one for each token make the loss a mean over characters.
     """
-    width, length, size = (256, 128, 64) if full_size else (128, 64, 32)
     if data.text is None:
-        raise ValueError("The transformer needs a text file: give --data.text.")
+        raise ValueError("The transformers need a text file: give --data.text.")
     alphabet, text = np.unique(np.frombuffer(data.text.read_bytes(), np.uint8), return_inverse=True)
     train, validation, test = np.split(text.astype(np.int32), [len(text) * 18 // 20, len(text) * 19 // 20])
 
@@ -131,13 +158,13 @@ def transformer(full_size: bool, data: Data) -> Problem:
 
     def windows(text: np.ndarray) -> Rows:
         starts = np.random.default_rng(0).permutation(np.arange(0, len(text) - length, length))
-        window = text[starts[: len(test) // length, None] + np.arange(length + 1)]
+        window = text[starts[: HELD_OUT_CHARACTERS // length, None] + np.arange(length + 1)]
         x, y = _stack(window[:, :-1], window[:, 1:], size)
         return x, y, np.ones(y.shape, np.float32)
 
-    model = natgrad.Model(networks.transformer, Categorical())
-    init = partial(networks.init_transformer, vocabulary=len(alphabet), length=length, width=width)
-    splits = {"train": windows(train), "validation": windows(validation), "test": windows(test)}
+    model = natgrad.Model(apply, Categorical())
+    init = partial(init, vocabulary=len(alphabet))
+    splits = {"validation": windows(validation), "test": windows(test)}
     return Problem(model, init, train, draw, splits, _classified(model))
 
 
@@ -193,7 +220,10 @@ def logistic(full_size: bool, data: Data) -> Problem:
     )
 
 
-PROBLEMS = {build.__name__: build for build in (autoencoder, cnn, transformer, poisson, logistic)}
+PROBLEMS = {
+    build.__name__: build
+    for build in (autoencoder, cnn, transformer, wide_transformer, resnet, vit, poisson, logistic)
+}
 
 
 def _stack(x: np.ndarray, y: np.ndarray, size: int) -> Rows:

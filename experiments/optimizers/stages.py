@@ -1,47 +1,23 @@
-"""The benchmark's work: a process for each problem and optimizer tunes it, and then does its timed runs."""
+"""The benchmark's two stages: whole runs give the losses, and short runs side by side give the seconds."""
 
-import importlib.util
-import multiprocessing
+import functools
 import statistics
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from experiments.common import RESULTS, read_record, write_record
+from experiments.optimizers.optimizers import Setting
 from experiments.optimizers.problems import Data
+from experiments.optimizers.protocol import CPU, GPU, Protocol
+from experiments.optimizers.records import Run, add_run, read_runs
 from experiments.optimizers.training import Trainer
-from experiments.optimizers.tuning import PEERS, SEARCH, Trial, best_rate, next_rate
-from experiments.turns import turn
+from experiments.optimizers.tuning import search
+from natgrad.optimizer.kfac import POLICY
 
-ProblemName = Literal["autoencoder", "cnn", "transformer", "poisson", "logistic"]
-OptimizerName = Literal["sgd", "adam", "muon", "kfac-jax", "natgrad"]
-
-# Steps. SGD and Muon take Adam's unless they are named. A time to an error takes several budgets.
-# On a CPU, kfac-jax takes seconds for each step of the CNN, so that budget shows its cost alone.
-BUDGETS: dict[str, dict[str, dict[str, tuple[int, ...]]]] = {
-    "cpu": {
-        "autoencoder": {"adam": (2000,), "kfac-jax": (500,), "natgrad": (250, 300, 500)},
-        "cnn": {"adam": (2400,), "kfac-jax": (10,), "natgrad": (1200,)},
-        "transformer": {"adam": (1000,), "kfac-jax": (250,), "natgrad": (500, 650)},
-        "poisson": {"adam": (10000,), "kfac-jax": (1000,), "natgrad": (200,)},
-        "logistic": {"adam": (10000,), "kfac-jax": (1000,), "natgrad": (50,)},
-    },
-    "gpu": {
-        "autoencoder": {
-            "sgd": (8000,),
-            "adam": (4000, 8000, 16000),
-            "muon": (1000, 2000, 4000),
-            "kfac-jax": (500, 1000, 2000),
-            "natgrad": (500, 1000, 2000),
-        },
-        "cnn": {"adam": (2000,), "kfac-jax": (500,), "natgrad": (500, 1000)},
-        "transformer": {"adam": (1400,), "kfac-jax": (350,), "natgrad": (350, 700)},
-        "poisson": {"adam": (20000,), "kfac-jax": (1000,), "natgrad": (400,)},
-        "logistic": {"adam": (10000,), "kfac-jax": (1000,), "natgrad": (50,)},
-    },
-}
+OPTIMIZERS = ("adam", "muon", "kfac")
+OTHER_RATES = (0.5, 2.0)  # at which kfac must still train
 
 
 @dataclass(frozen=True)
@@ -55,68 +31,79 @@ class Setup:
     """The folder of the records and figures."""
 
     @property
-    def name(self) -> str:
-        return f"optimizers-{self.size}"
+    def protocols(self) -> dict[str, Protocol]:
+        return CPU if self.size == "cpu" else GPU
 
-    def budgets(self, problem: str, optimizer: str) -> tuple[int, ...]:
-        budgets = BUDGETS[self.size][problem]
-        return budgets.get(optimizer, budgets["adam"])
+    @property
+    def runs(self) -> Path:
+        return self.out / f"{self.size}-runs.csv"
 
-    def read(self, kind: Literal["runs", "trials"], **key: Any) -> list[dict[str, Any]]:
-        """The final runs or the tuning's trials that match `key`."""
-        record = read_record(self.name + "-tuning" * (kind == "trials"), directory=self.out) or {kind: []}
-        return [entry for entry in record[kind] if key.items() <= entry.items()]
-
-    def write(self, kind: Literal["runs", "trials"], entries: list[dict[str, Any]]) -> None:
-        write_record(self.name + "-tuning" * (kind == "trials"), {kind: entries}, directory=self.out)
-
-    def add(self, kind: Literal["runs", "trials"], entry: dict[str, Any]) -> None:
-        with turn():
-            self.write(kind, [*self.read(kind), entry])
-        print({name: value for name, value in entry.items() if name != "curve"}, flush=True)
+    def times(self) -> dict[str, Any]:
+        """By problem and optimizer, the seconds of a "step", of the "start" beyond it, and to "compile"."""
+        return (read_record(f"{self.size}-times", directory=self.out) or {"times": {}})["times"]
 
 
-def tuned_rate(setup: Setup, problem: str, optimizer: str, trainer: Trainer | None = None) -> float | None:
-    """A peer's best rate on seed 0. With a trainer, finish the search; without, None if it is unfinished."""
-    if optimizer not in PEERS:
-        return None
-    figure, share, guesses = SEARCH[problem]
-    steps = round(share * statistics.median_low(setup.budgets(problem, optimizer)))
-    key: Trial = {"problem": problem, "optimizer": optimizer, "steps": steps}
-    while (rate := next_rate(setup.read("trials", **key), guesses[optimizer])) is not None:
-        if trainer is None:
-            return None
-        setup.add("trials", key | {"rate": rate, "score": trainer.run(steps, 0, rate, points=1)[figure]})
-    return best_rate(setup.read("trials", **key))
+def tuned(protocol: Protocol, problem: str, optimizer: str, figures: Callable[[Run], dict]) -> Setting:
+    """A peer's best setting on seed 0, given each run's `figures`. kfac keeps its defaults."""
+    if optimizer == "kfac":
+        return Setting()
+
+    def score(setting: Setting) -> float:
+        return figures(Run(problem, optimizer, protocol.trial_steps or protocol.steps, 0, setting))[
+            protocol.figures[0]
+        ]
+
+    return search(score, getattr(protocol, optimizer), has_head=problem != "autoencoder")
 
 
 def complete(setup: Setup, problem: str, optimizer: str, seeds: int) -> None:
-    """Do the trials and runs of one optimizer on one problem that the records lack."""
-    keys = [
-        {"problem": problem, "optimizer": optimizer, "steps": steps, "seed": seed}
-        for seed in range(seeds)
-        for steps in setup.budgets(problem, optimizer)
-    ]
-    if missing := [key for key in keys if not setup.read("runs", **key)]:
-        trainer = Trainer(problem, optimizer, setup.size, setup.data)
-        rate = tuned_rate(setup, problem, optimizer, trainer)
-        for key in missing:
-            setup.add("runs", key | {"rate": rate} | trainer.run(key["steps"], key["seed"], rate))
+    """Do the trials and runs of one optimizer on one problem that the record lacks."""
+    protocol = setup.protocols[problem]
+    trainer = functools.cache(lambda: Trainer(problem, optimizer, setup.size, setup.data))
 
-
-def benchmark(
-    setup: Setup, problems: Sequence[str], optimizers: Sequence[str], seeds: int, jobs: int, redo: bool
-) -> list[str]:
-    """`complete` every pair, each in a fresh process. Return a line about each one that crashed."""
-    if "kfac-jax" in optimizers and importlib.util.find_spec("kfac_jax") is None:
-        print("kfac_jax is not installed, so its runs are left out.")
-        optimizers = [name for name in optimizers if name != "kfac-jax"]
-    pairs = [(problem, optimizer) for problem in problems for optimizer in optimizers]
-    if redo:
-        with turn():
-            setup.write(
-                "runs", [r for r in setup.read("runs") if (r["problem"], r["optimizer"]) not in pairs]
+    def figures(run: Run) -> dict[str, Any]:
+        if run not in read_runs(setup.runs):
+            result = trainer().run(run.steps, run.seed, run.setting)
+            add_run(setup.runs, run, result)
+            print(
+                *run,
+                f"{protocol.figures[0]}={result[protocol.figures[0]]:.4f}",
+                f"{result['seconds']:.0f} s",
+                flush=True,
             )
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        futures = {pair: pool.submit(complete, setup, *pair, seeds) for pair in pairs}
-    return [f"{pair}: {future.exception()!r}" for pair, future in futures.items() if future.exception()]
+        return read_runs(setup.runs)[run]
+
+    setting = tuned(protocol, problem, optimizer, figures)
+    for seed in range(seeds):
+        for steps in protocol.budgets_of(optimizer):
+            figures(Run(problem, optimizer, steps, seed, setting))
+    for rate in OTHER_RATES if optimizer == "kfac" else ():
+        figures(Run(problem, optimizer, protocol.budgets[0], 0, Setting(rate)))
+
+
+def time_steps(setup: Setup, problem: str, optimizers: Sequence[str] = OPTIMIZERS) -> None:
+    """Time the optimizers in turns of one refresh period, so that a drift in the machine's speed meets all.
+
+    A step's time is that of the median turn. The first turn holds kfac's early refreshes, and what it takes
+    beyond the median is charged to every run once.
+    """
+    protocol, runs = setup.protocols[problem], read_runs(setup.runs)
+    stops = [POLICY.period * turn for turn in range(protocol.turns + 2)]
+    trainers, turns = {}, []
+    for name in optimizers:
+        setting = tuned(protocol, problem, name, runs.__getitem__)
+        trainers[name] = Trainer(problem, name, setup.size, setup.data)
+        next(trainers[name].stretches(1, 0, setting, [0, 1]))  # compiles, and loads what the first step needs
+        turns.append(trainers[name].stretches(protocol.steps, 0, setting, stops))
+    seconds = zip(*([elapsed for _, elapsed in turn] for turn in zip(*turns, strict=True)), strict=True)
+    times = {}
+    for (name, trainer), (first, *later) in zip(trainers.items(), seconds, strict=True):
+        period = statistics.median(later)
+        measured = {
+            "step": period / POLICY.period,
+            "start": max(first - period, 0),
+            "compile": trainer.compile_seconds,
+        }
+        times[name] = {what: float(f"{x:.4g}") for what, x in measured.items()}
+    print(problem, times, flush=True)
+    write_record(f"{setup.size}-times", {"times": setup.times() | {problem: times}}, directory=setup.out)

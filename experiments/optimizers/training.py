@@ -1,131 +1,110 @@
 """An optimizer on a problem: compiled once, then run at any budget, seed and rate."""
 
-import importlib
-import re
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
 
-import natgrad
-from experiments.common import peak_memory
 from experiments.optimizers.kfac_peer import compile_kfac
-from experiments.optimizers.problems import PROBLEMS, Data, Plan, Problem
-from experiments.turns import turn
+from experiments.optimizers.optimizers import Setting, build
+from experiments.optimizers.problems import PROBLEMS, Data, Plan
 
-EXACT = ("poisson", "logistic")  # in float64, on the whole data, with natgrad's exact structure
-CURVE_POINTS = 20
-CURVE_BATCHES = 4
+EXACT = ("poisson", "logistic")  # in float64, on the whole data, with natural_gradient's exact structure
+CURVE_POINTS = 10
+CURVE_SHARE = 8  # a curve is measured on this fraction of a split
 
 
 class Trainer:
-    """`options` go to `natgrad.natural_gradient` and replace the benchmark's."""
+    """`options` go to natgrad's optimizer."""
 
     def __init__(
         self, problem: str, optimizer: str, size: str = "cpu", data: Data | None = None, **options: Any
     ) -> None:
-        if options and optimizer != "natgrad":
-            raise ValueError("Only natgrad takes options.")
-        self.problem, self.optimizer, self.options, self.failure = problem, optimizer, options, None
-        # Compiling leaves most cores of a GPU's host idle, so there the processes do it together.
-        with turn(alone=jax.default_backend() == "cpu"), jax.enable_x64(problem in EXACT):
+        if options and optimizer not in ("kfac", "natural_gradient"):
+            raise ValueError("Only kfac and natural_gradient take options.")
+        self.problem, self.optimizer, self.exact = problem, optimizer, problem in EXACT
+        self.options = (
+            {"structure": "dense"} | options if self.exact and optimizer == "natural_gradient" else options
+        )
+        self._compiled: dict[bool, tuple[Callable, Callable]] = {}
+        with jax.enable_x64(self.exact):
             self.task = task = PROBLEMS[problem](size == "gpu", data or Data())
             self.train, self.splits = jax.device_put((task.data, task.splits))
-            self.init, self.measure = jax.jit(task.init), _measurer(task)
-            params = self.init(jax.random.key(0))
-            self._evaluate(params, final=True)
-            _reset_peak()
-            if optimizer != "kfac-jax":
-                start = time.perf_counter()
-                self.begin, self.advance = self._compile(params)
-                self.compile_seconds = time.perf_counter() - start
-                return
-            importlib.import_module("kfac_jax")  # a broken install is a crash, and no result
-            try:
-                self.begin, self.advance, self.compile_seconds = compile_kfac(task, self.train, params)
-            except Exception as error:  # That it cannot run a model is a result.
-                if "RESOURCE_EXHAUSTED" in str(error):
-                    raise
-                reason = f"{type(error).__name__}: {error}".splitlines()[0]
-                self.failure = re.sub(r"(/[\w.-]+){2,}", "…", reason)[:200]
+            self.init = jax.jit(task.init)
+            self.measure = jax.jit(lambda params, split, i: task.measure(params, tuple(x[i] for x in split)))
+            self._example = jax.block_until_ready(self.init(jax.random.key(0)))
 
-    def run(self, steps: int, seed: int = 0, rate: float | None = None, points: int = CURVE_POINTS) -> dict:
-        """The losses, times and memory of one run. Evaluation, at `points` steps, is not timed.
+    def run(self, steps: int, seed: int, setting: Setting) -> dict[str, Any]:
+        """The loss and error on each split after the last step, the curve on the way, and the steps' seconds.
 
-        `rate` is the peak of the schedule. SGD, Adam and Muon need it, and natgrad's is 1.
+        A run that diverges has NaN for its figures.
         """
         if steps < 1:
             raise ValueError(f"A run takes at least one step, not {steps}.")
-        if rate is None and self.optimizer not in ("natgrad", "kfac-jax"):
-            raise ValueError(f"{self.optimizer} needs a rate: give one, or let `run` tune it first.")
-        if self.failure:
-            return {"status": "failed", "reason": self.failure}
-        with jax.enable_x64(self.problem in EXACT):
-            with turn():
-                init_key, key = jax.random.split(jax.random.key(seed))
-                plan = Plan(key, np.int32(steps), np.float32(rate or 1))
-                carry = jax.block_until_ready(self.begin(self.init(init_key), plan))
-                curve = [{"step": 0, "seconds": 0.0, **self._evaluate(carry[0], final=False)}]
-            for stop in np.unique(np.linspace(0, steps, points + 1).round().astype(int))[1:].tolist():
-                with turn():
+        split, figure = ("train", "error") if "train" in self.splits else ("test", "loss")
+        stops = np.linspace(0, steps, CURVE_POINTS + 1).round().astype(int).tolist()
+        curve, seconds = [], 0.0
+        for params, elapsed in self.stretches(steps, seed, setting, stops):
+            seconds += elapsed
+            curve.append(self._evaluate(params, split, CURVE_SHARE)[figure])
+            if not np.isfinite(curve[-1]):
+                break
+        figures = {f"{s}_{name}": x for s in self.splits for name, x in self._evaluate(params, s).items()}
+        return figures | {"curve": curve, "seconds": seconds}
+
+    def stretches(
+        self, steps: int, seed: int, setting: Setting, stops: list[int]
+    ) -> Iterator[tuple[Any, float]]:
+        """Train from each of `stops` to the next, and yield the parameters and the seconds that it took."""
+        begin, advance = self.compiled(setting.adam_head)
+        with jax.enable_x64(self.exact):
+            init_key, key = jax.random.split(jax.random.key(seed))
+            plan = _plan(key, steps, setting)
+            carry = jax.block_until_ready(begin(self.init(init_key), plan))
+        for first, stop in pairwise(stops):
+            with jax.enable_x64(self.exact):
+                start = time.perf_counter()
+                carry = jax.block_until_ready(advance(carry, self.train, plan, first, stop))
+            yield carry[0], time.perf_counter() - start
+
+    def compiled(self, adam_head: bool) -> tuple[Callable, Callable]:
+        """The functions that begin a run and that advance it. Their first use sets `compile_seconds`."""
+        if adam_head not in self._compiled:
+            with jax.enable_x64(self.exact):
+                if self.optimizer == "kfac-jax":
+                    begin, advance, self.compile_seconds = compile_kfac(self.task, self.train, self._example)
+                else:
                     start = time.perf_counter()
-                    carry = jax.block_until_ready(
-                        self.advance(carry, self.train, plan, curve[-1]["step"], stop)
-                    )
-                    seconds = curve[-1]["seconds"] + time.perf_counter() - start
-                    curve.append({"step": stop, "seconds": seconds, **self._evaluate(carry[0], final=False)})
-                if self.optimizer == "natgrad":
-                    numbers = natgrad.diagnostics(carry[1])._asdict()
-                    curve[-1] |= {name: _rounded(value) for name, value in numbers.items()}
-                if curve[-1]["train_loss"] is None:
-                    break
-            with turn():
-                final = self._evaluate(carry[0], final=True)
-        return {
-            "status": "diverged" if None in final.values() else "ok",
-            **final,
-            "seconds": curve[-1]["seconds"],
-            "ms_per_step": 1e3 * curve[-1]["seconds"] / curve[-1]["step"],
-            "compile_seconds": self.compile_seconds,
-            "peak_megabytes": peak_memory() / 1e6,
-            "curve": {name: [point.get(name) for point in curve] for name in curve[-1]},
-        }
+                    begin, advance = self._compile(adam_head)
+                    self.compile_seconds = time.perf_counter() - start
+            self._compiled[adam_head] = begin, advance
+        return self._compiled[adam_head]
 
-    def _transformation(self, plan: Plan) -> optax.GradientTransformationExtraArgs:
-        if self.optimizer != "natgrad":
-            return optax.with_extra_args_support(first_order(self.optimizer, plan.rate, plan.steps))
-        settings: dict[str, Any] = {"learning_rate": lambda step: plan.rate * (1 - step / plan.steps)}
-        if self.problem in EXACT:  # The whole data at every step leaves no noise for a decay to average.
-            settings = {"learning_rate": plan.rate, "structure": "dense"}
-        batch = jax.eval_shape(self.task.draw, self.task.data, plan.key)
-        return natgrad.natural_gradient(self.task.model, batch, **settings | self.options)
-
-    def _compile(self, params: Any) -> tuple[Callable, Callable]:
-        """The functions that begin a run, and that advance it from one step to another."""
+    def _compile(self, adam_head: bool) -> tuple[Callable, Callable]:
+        def optimizer(plan: Plan) -> optax.GradientTransformationExtraArgs:
+            return optax.with_extra_args_support(
+                build(self.optimizer, self.task, plan, adam_head, **self.options)
+            )
 
         def step(carry: Any, train: Any, plan: Plan, index: Any) -> Any:
             (params, state), batch = carry, self.task.draw(train, jax.random.fold_in(plan.key, index))
             grads = jax.grad(self.task.objective)(params, batch)
-            updates, state = self._transformation(plan).update(grads, state, params, batch=batch)
+            updates, state = optimizer(plan).update(grads, state, params, batch=batch)
             return optax.apply_updates(params, updates), state
 
         def steps(carry: Any, train: Any, plan: Plan, first: int, stop: int) -> Any:
             return jax.lax.fori_loop(first, stop, lambda index, carry: step(carry, train, plan, index), carry)
 
-        plan = Plan(jax.random.key(0), np.int32(1), np.float32(1))
-        begin = jax.jit(lambda params, plan: (params, self._transformation(plan).init(params)))
-        arguments = (begin(params, plan), self.train, plan)
+        plan = _plan(jax.random.key(0), 1, Setting())
+        begin = jax.jit(lambda params, plan: (params, optimizer(plan).init(params)))
+        arguments = (begin(self._example, plan), self.train, plan)
         # On a CPU, XLA runs a convolution's gradient ten times slower inside a compiled loop.
-        if self.problem != "cnn" or jax.default_backend() != "cpu":
-            loop = jax.jit(steps, donate_argnums=0).lower(*arguments, 0, 0).compile()
-            jax.block_until_ready(loop(*arguments, 0, 1))  # a GPU loads its libraries at their first use
-            return begin, loop
+        if self.problem not in ("cnn", "resnet") or jax.default_backend() != "cpu":
+            return begin, jax.jit(steps, donate_argnums=0).lower(*arguments, 0, 0).compile()
         compiled = jax.jit(step, donate_argnums=0).lower(*arguments, 0).compile()
 
         def advance(carry: Any, train: Any, plan: Plan, first: int, stop: int) -> Any:
@@ -135,52 +114,14 @@ class Trainer:
 
         return begin, advance
 
-    def _evaluate(self, params: Any, *, final: bool) -> dict[str, Any]:
-        """Final figures use all of every split; curves use the first few training and test batches."""
-        figures = {}
-        for split in self.splits if final else ("train", "test"):
-            count = len(self.splits[split][0])
-            count = count if final else min(count, CURVE_BATCHES)
-            values = jax.device_get([self.measure(params, self.splits[split], i) for i in range(count)])
-            figures |= {f"{split}_{name}": _rounded(np.mean([v[name] for v in values])) for name in values[0]}
-        return figures
+    def _evaluate(self, params: Any, split: str, share: int = 1) -> dict[str, float]:
+        batches = self.splits[split]
+        with jax.enable_x64(self.exact):
+            values = jax.device_get(
+                [self.measure(params, batches, i) for i in range(0, len(batches[0]), share)]
+            )
+        return {name: float(np.mean([value[name] for value in values])) for name in values[0]}
 
 
-def first_order(name: str, rate: Any, steps: Any) -> optax.GradientTransformation:
-    """A peer, whose rate rises for 5% of the steps and then falls linearly to zero."""
-
-    def schedule(step: Any) -> Array:
-        warm = jnp.maximum(1, steps // 20)
-        return rate * jnp.minimum((step + 1) / warm, (steps - step) / jnp.maximum(steps - warm, 1))
-
-    return {
-        "sgd": lambda: optax.sgd(schedule, momentum=0.9),
-        "adam": lambda: optax.adam(schedule),
-        "muon": lambda: optax.contrib.muon(schedule, muon_weight_dimension_numbers=_muon_axes),
-    }[name]()
-
-
-def _muon_axes(params: Any) -> Any:
-    """Muon takes every weight, a convolution's as a matrix; its Adam takes the biases and embeddings."""
-
-    def axes(path: Any, leaf: Array) -> Any:
-        if path[-1].key != "w":
-            return None
-        return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1)
-
-    return jax.tree.map_with_path(axes, params)
-
-
-def _measurer(task: Problem) -> Callable:
-    return jax.jit(lambda params, split, i: task.measure(params, tuple(x[i] for x in split)))
-
-
-def _rounded(value: Any) -> float | None:
-    """Six digits keep the record small, and JSON has no NaN."""
-    return float(f"{float(value):.6g}") if np.isfinite(value) else None
-
-
-def _reset_peak() -> None:
-    """On Linux, forget the peak of reading the data, which would hide the optimizers' differences."""
-    if (control := Path("/proc/self/clear_refs")).exists():
-        control.write_text("5")
+def _plan(key: jax.Array, steps: int, setting: Setting) -> Plan:
+    return Plan(key, np.int32(steps), *map(np.float32, setting[:3]))

@@ -1,37 +1,48 @@
-"""The peers' rates: walk a grid of ratio 2 until the best rate has a worse one on each side."""
+"""The peers' settings: walk a grid of ratio 2 until no neighbour of the best setting is better."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
-PEERS = ("sgd", "adam", "muon")
+from experiments.optimizers.optimizers import Setting
 
-# For each problem: the figure that chooses, the share of the steps that a trial takes, and each peer's guess.
-SEARCH = {
-    "autoencoder": ("train_error", 1.0, {"sgd": 0.02, "adam": 0.008, "muon": 0.03}),
-    "cnn": ("validation_loss", 0.3, {"sgd": 0.2, "adam": 0.008, "muon": 0.02}),
-    "transformer": ("validation_loss", 0.28, {"sgd": 0.4, "adam": 0.008, "muon": 0.02}),
-    "poisson": ("train_loss", 1.0, {"sgd": 0.002, "adam": 0.02, "muon": 0.004}),
-    "logistic": ("train_loss", 1.0, {"sgd": 32.0, "adam": 1.0, "muon": 1.0}),
-}
-MAX_TRIALS = 16
-
-Trial = dict[str, Any]  # its "rate" and its "score", which is None if it diverged
+MAX_TRIALS = 40
 
 
-def best_rate(trials: list[Trial]) -> float:
-    """The rate of the lowest score; among equals, the smallest."""
-    return min(trials, key=lambda t: (math.inf if t["score"] is None else t["score"], t["rate"]))["rate"]
+def neighbours(setting: Setting, has_head: bool) -> dict[str, Setting]:
+    """By the move that leads there: each rate, and 1 − momentum, doubled and halved. Adam has only a rate."""
+    found = {f"rate × {x}": setting._replace(rate=setting.rate * x) for x in (2, 0.5)}
+    if not setting.adam_rate:
+        return found
+    found |= {f"Adam's rate × {x}": setting._replace(adam_rate=setting.adam_rate * x) for x in (2, 0.5)}
+    for x in (2, 0.5):
+        momentum = max(round(1 - x * (1 - setting.momentum), 6), 0.0)
+        found[f"(1 − momentum) × {x}"] = setting._replace(momentum=momentum)
+    if has_head:
+        found["head"] = setting._replace(adam_head=not setting.adam_head)
+    return found
 
 
-def next_rate(trials: list[Trial], guess: float) -> float | None:
-    """The rate to try next, or None once the best lies strictly inside those tried."""
-    if not trials:
-        return guess
-    rates, best = [trial["rate"] for trial in trials], best_rate(trials)
-    if min(rates) < best < max(rates):
-        return None
-    if len(trials) >= MAX_TRIALS:
-        raise RuntimeError(
-            f"The best rate is still at the grid's edge: {trials}. Change the guess in SEARCH."
-        )
-    return best / 2 if best == min(rates) else best * 2
+def search(score: Callable[[Setting], float], guess: Setting, has_head: bool = False) -> Setting:
+    """A setting whose score is no higher than any neighbour's. A score of NaN counts as the worst.
+
+    Each kind of move is repeated while it gains, and the kinds take turns until none does.
+    """
+    scores: dict[Setting, float] = {}
+
+    def tried(setting: Setting) -> float:
+        if setting not in scores:
+            if len(scores) == MAX_TRIALS:
+                raise ValueError(f"{MAX_TRIALS} trials from {guess} found no best setting. Change the guess.")
+            value = score(setting)
+            scores[setting] = math.inf if math.isnan(value) else value
+        return scores[setting]
+
+    best, before = guess, None
+    while tried(best) == math.inf:
+        best = best._replace(rate=best.rate / 2)
+    while best != before:
+        before = best
+        for move in neighbours(best, has_head):
+            while tried(moved := neighbours(best, has_head)[move]) < tried(best):
+                best = moved
+    return best

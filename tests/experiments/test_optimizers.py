@@ -4,24 +4,33 @@ import jax
 import numpy as np
 import pytest
 
-from experiments import turns
-from experiments.optimizers import networks, plots, stages, tables, training, tuning
-
-
-@pytest.fixture(autouse=True)
-def own_turns(tmp_path, monkeypatch):
-    """So that the tests neither wait for a benchmark on this machine nor hold it up."""
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.setattr(turns, "LOCKS", tmp_path)
+from experiments.optimizers import __main__ as commands
+from experiments.optimizers import networks, optimizers, problems, records, stages, tables, tuning
+from experiments.optimizers.optimizers import Setting
+from experiments.optimizers.protocol import Protocol
+from experiments.optimizers.training import Trainer
 
 
 @pytest.mark.parametrize("guess", [0.01, 0.16, 5.12])
-def test_the_search_ends_with_the_best_rate_inside_the_grid(guess):
-    trials = []
-    while (rate := tuning.next_rate(trials, guess)) is not None:
-        trials.append({"rate": rate, "score": None if rate > 0.5 else math.log(rate / 0.15) ** 2})
-    assert tuning.best_rate(trials) == 0.16
-    assert {0.08, 0.32} <= {trial["rate"] for trial in trials}
+def test_the_search_ends_with_every_best_value_inside_the_grid(guess):
+    best, tried = Setting(0.16, 0.8, 0.04, adam_head=True), []
+
+    def score(s):
+        tried.append(s)
+        distance = np.log([s.rate / 0.15, (1 - s.momentum) / 0.21, s.adam_rate / 0.045])
+        return math.nan if s.rate > 0.5 else distance @ distance - s.adam_head
+
+    assert tuning.search(score, Setting(guess, 0.95, 0.01), has_head=True) == best
+    assert len(set(tuning.neighbours(best, has_head=True).values()) & set(tried)) == 7
+    assert len(tried) == len(set(tried))
+
+
+def test_muon_takes_the_weights_and_leaves_tables_and_biases_to_adam():
+    params = jax.eval_shape(lambda key: networks.init_transformer(key, 5, 32, 1, 4), jax.random.key(0))
+    for adam_head, count in ((False, 5), (True, 4)):
+        axes = optimizers._muon_axes(adam_head, params)
+        assert len(jax.tree.leaves(axes, is_leaf=lambda x: isinstance(x, tuple))) == count
+        assert axes["tokens"] is None and axes["head"]["b"] is None
 
 
 def test_the_residual_holds_the_trace_of_the_hessian():
@@ -32,69 +41,76 @@ def test_the_residual_holds_the_trace_of_the_hessian():
     np.testing.assert_allclose(jax.jit(networks.residual)(layers, point[None]), [expected])
 
 
-def test_the_transformer_does_not_see_later_characters():
-    params = networks.init_transformer(jax.random.key(0), vocabulary=5, length=4, width=32)
-    first, second = jax.jit(networks.transformer)(params, np.array([[0, 1, 2, 3], [0, 1, 4, 3]]))
+def random_like(init):
+    normal = np.random.default_rng(0).normal
+    return jax.tree.map(lambda x: normal(size=x.shape) / 8, jax.eval_shape(init, jax.random.key(0)))
+
+
+@pytest.mark.free_promotion
+@pytest.mark.parametrize("apply", [networks.transformer, networks.rotary_transformer])
+def test_a_transformer_does_not_see_later_characters(apply):
+    params = random_like(lambda key: networks.init_transformer(key, 5, 64, 1, 4))
+    first, second = jax.jit(apply)(params, np.array([[0, 1, 2, 3], [0, 1, 4, 3]]))
     np.testing.assert_allclose(first[:2], second[:2], atol=1e-12)
     assert np.abs(first[3] - second[3]).max() > 1e-3
 
 
-def test_natgrad_reaches_the_optimum_that_newton_gives():
-    assert abs(training.Trainer("logistic", "natgrad").run(50, points=1)["train_error"]) < 1e-4
-
-
-def group(optimizer, steps, *runs):
-    return tables.Group("cnn", optimizer, steps, [{"status": "ok"} | run for run in runs])
-
-
-def test_time_to_an_error_is_exact_for_a_power_law_and_bounded_outside_the_budgets():
-    ladder = [group("adam", s, {"seconds": s, "train_error": 8 / s**0.5}) for s in (1, 4, 64)]
-    assert tables.time_to_error(ladder, 2.0) == pytest.approx((16, 16))
-    assert tables.time_to_error(ladder, 9.0) == (0, 1)
-    assert tables.time_to_error(ladder, 0.5) == (64, math.inf)
-
-
+@pytest.mark.free_promotion
 @pytest.mark.parametrize(
-    ("change", "met"),
-    [({}, "yes"), ({"test_loss": 0.4}, "no"), ({"seconds": 20}, "no"), ({"status": "diverged"}, "no")],
+    ("init", "apply"),
+    [
+        (lambda key: networks.init_cnn(key, (4, 4), 8), networks.cnn),
+        (networks.init_resnet, networks.resnet),
+        (networks.init_vision_transformer, networks.vision_transformer),
+    ],
 )
-def test_a_target_needs_the_loss_and_the_time_of_every_seed(change, met):
-    adam = {"test_loss": 0.3, "seconds": 10, "ms_per_step": 1}
-    ours = {"test_loss": 0.29, "seconds": 9, "ms_per_step": 2}
-    table = tables.targets([group("adam", 100, adam), group("natgrad", 50, ours, ours | change)], "cpu")
-    [row] = [line for line in table.splitlines() if line.startswith("| cnn | Adam's")]
-    assert row.endswith(f"| {met} |")
+def test_an_image_network_gives_ten_logits(init, apply):
+    assert jax.eval_shape(apply, random_like(init), np.zeros((2, 28, 28, 1))).shape == (2, 10)
 
 
-def test_the_benchmark_resumes_and_redoes(tmp_path):
-    setup = stages.Setup(out=tmp_path)
-
-    def runs(redo):
-        assert stages.benchmark(setup, ["logistic"], ["natgrad"], 1, 1, redo) == []
-        return setup.read("runs")
-
-    [first] = runs(redo=False)
-    stages.complete(setup, "logistic", "natgrad", 1)
-    assert setup.read("runs") == [first]
-    [again] = runs(redo=True)
-    assert again != first
-    assert again["curve"]["train_loss"] == pytest.approx(first["curve"]["train_loss"])
-    plots.plot(tables.grouped([again]), tmp_path / "figure.png")
-    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+def test_the_time_to_a_loss_is_exact_for_a_power_law_and_bounded_outside_the_budgets():
+    ladder = [tables.Group(s, s, np.array([8 / s**0.5]), []) for s in (1, 4, 64)]
+    assert tables.time_to(ladder, 2.0) == pytest.approx((16, 16))
+    assert tables.time_to(ladder, 9.0) == (0, 1)
+    assert tables.time_to(ladder, 0.5) == (64, math.inf)
 
 
-def test_tuning_goes_on_from_the_trial_at_which_it_stopped(tmp_path):
-    setup, rates = stages.Setup(out=tmp_path), []
+def test_a_budget_with_a_diverged_seed_reaches_no_loss():
+    assert tables.time_to([tables.Group(1, 1, np.array([0.1, np.nan]), [])], 1.0) == (1, math.inf)
 
-    class Trainer:
-        def run(self, steps, seed, rate, points):
-            rates.append(rate)
-            if len(rates) == 3:
-                raise KeyboardInterrupt
-            return {"validation_loss": math.log(rate / 0.04) ** 2}
 
-    with pytest.raises(KeyboardInterrupt):
-        stages.tuned_rate(setup, "cnn", "sgd", Trainer())
-    assert stages.tuned_rate(setup, "cnn", "sgd") is None
-    assert stages.tuned_rate(setup, "cnn", "sgd", Trainer()) == 0.05
-    assert len(rates) == len(set(rates)) + 1
+@pytest.mark.slow
+@pytest.mark.free_promotion
+def test_natural_gradient_reaches_the_optimum_that_newton_gives():
+    assert abs(Trainer("logistic", "natural_gradient").run(50, 0, Setting())["train_error"]) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.float32
+@pytest.mark.free_promotion
+def test_the_benchmark_resumes_and_reports(tmp_path, monkeypatch, capsys):
+    def tiny(full_size, data):
+        def init(key, vocabulary):
+            return {
+                "table": jax.random.normal(key, (vocabulary, 4)),
+                "head": networks.init_layer(key, 4, vocabulary),
+            }
+
+        return problems._text(lambda p, x: networks.dense(p["head"], p["table"][x]), init, 4, 8, data)
+
+    (tmp_path / "text").write_text("a rose is a rose; " * 400)
+    protocol = Protocol("Bigrams", 100, (50, 100), Setting(0.25), Setting(0.25, 0.9, 0.25), (1, 1), turns=1)
+    monkeypatch.setitem(problems.PROBLEMS, "transformer", tiny)
+    monkeypatch.setitem(stages.CPU, "transformer", protocol)
+    setup = stages.Setup(data=problems.Data(text=tmp_path / "text"), out=tmp_path)
+    commands.run(setup, ("transformer",), seeds=2)
+    assert "| Bigrams" in capsys.readouterr().out
+    assert (tmp_path / "cpu.png").read_bytes().startswith(b"\x89PNG")
+    (result,) = tables.comparisons(setup)
+    assert all((ladder[-1].values < math.log(8) / 2).all() for ladder in result.ladders.values())
+
+    whole = records.read_runs(setup.runs)
+    setup.runs.write_text("".join(setup.runs.read_text().splitlines(keepends=True)[:-1]))
+    commands.losses(setup, ("transformer",), seeds=2)
+    assert len(capsys.readouterr().out.splitlines()) == 1
+    assert records.read_runs(setup.runs) == whole

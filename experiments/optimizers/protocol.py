@@ -1,0 +1,68 @@
+"""What is run on each problem, and the targets."""
+
+from typing import NamedTuple
+
+from experiments.optimizers.optimizers import Setting
+
+
+class Protocol(NamedTuple):
+    title: str
+    steps: int  # of Adam and Muon
+    budgets: tuple[int, ...]  # of kfac
+    adam: Setting  # where each peer's search starts
+    muon: Setting
+    targets: tuple[float, float] | None = None  # how many times sooner than Muon and than Adam
+    trial_steps: int | None = None  # of a peer's trials, if fewer than `steps`
+    figures: tuple[str, str] = ("validation_loss", "test_loss")  # one chooses settings, and one is compared
+    goal: float | None = None  # a fixed figure to reach, for which the peers too run at several budgets
+    turns: int = 5  # that are timed, after the first
+
+    def budgets_of(self, optimizer: str) -> tuple[int, ...]:
+        if optimizer == "kfac":
+            return self.budgets
+        return (
+            tuple(self.steps * 2**i for i in range(6 if optimizer == "adam" else 4))
+            if self.goal
+            else (self.steps,)
+        )
+
+
+_TRAINING = ("train_error", "train_error")
+CPU = {
+    "autoencoder": Protocol(
+        "Autoencoder",
+        2000,
+        (250, 500, 1000, 2000),
+        Setting(0.008),
+        Setting(0.03, 0.95, 0.06),
+        (2, 4),
+        figures=_TRAINING,
+        turns=40,
+    ),
+    "cnn": Protocol("CNN", 500, (250, 500), Setting(0.008), Setting(0.02, 0.9, 0.01), (1.2, 2)),
+    "transformer": Protocol(
+        "Transformer, width 128", 300, (150, 300), Setting(0.008), Setting(0.04, 0.9, 0.08), (1.3, 1.8)
+    ),
+    "wide_transformer": Protocol(
+        "Transformer, width 256",
+        200,
+        (100, 200),
+        Setting(0.002),
+        Setting(0.02, 0.9, 0.08),
+        (1, 1.5),
+        100,
+        turns=3,
+    ),
+    "resnet": Protocol("ResNet (held out)", 200, (100, 200), Setting(0.016), Setting(0.04, 0.8, 0.04)),
+    "vit": Protocol(
+        "Vision transformer (held out)", 200, (100, 200), Setting(0.004), Setting(0.02, 0.8, 0.02)
+    ),
+}
+GPU = {
+    name: protocol._replace(steps=1000, budgets=(250, 500, 1000), trial_steps=None, turns=40)
+    for name, protocol in CPU.items()
+} | {
+    "autoencoder": CPU["autoencoder"]._replace(
+        steps=500, budgets=(250, 500, 1000, 2000), targets=(1.5, 3), trial_steps=2000, goal=1.8
+    )
+}
