@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from natgrad.inference import objective
-from natgrad.inference.climb import Climb, Ending, maximise
-from natgrad.inference.objective import Objective, with_fields
+from natgrad.inference.iteration import Ending, ScoringRun, maximise
+from natgrad.inference.objective import FitProblem, with_fields
 from natgrad.inference.sample import Sample
 from natgrad.inference.steps import SUM_ROUNDING
 from natgrad.likelihoods import Likelihood
@@ -41,7 +41,9 @@ def fitted_fields(likelihood: Likelihood, dispersion: str | Sequence[str]) -> tu
     return likelihood.nuisance_fields if dispersion == "ml" else ()
 
 
-def maximise_with_fields(problem: Objective, names: tuple[str, ...], max_steps: int) -> tuple[Climb, str]:
+def maximise_with_fields(
+    problem: FitProblem, names: tuple[str, ...], max_steps: int
+) -> tuple[ScoringRun, str]:
     """Fit θ and the fields in turn, which is quick since their scores are uncorrelated.
 
     It leaves the fields in `problem`, and says why, if they have no maximum.
@@ -69,7 +71,7 @@ def maximise_with_fields(problem: Objective, names: tuple[str, ...], max_steps: 
     )
 
 
-def _best_fields(problem: Objective, theta: np.ndarray, start: dict[str, float]) -> tuple[dict, bool]:
+def _best_fields(problem: FitProblem, theta: np.ndarray, start: dict[str, float]) -> tuple[dict, bool]:
     """Newton's method on the logarithms at a fixed θ, and whether it ended at a maximum."""
     data = jax.device_put(_observed(problem, theta))
     mean_weight, names, logs = float(data[2].mean()), tuple(start), np.log(list(start.values()))
@@ -105,7 +107,7 @@ def _field_derivatives(model: Any, names: tuple[str, ...], logs: Any, f: Any, y:
     return *jax.value_and_grad(loss)(logs), jax.hessian(loss)(logs)
 
 
-def _observed(problem: Objective, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _observed(problem: FitProblem, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The outputs, the targets and the weights of the terms that count."""
     used = problem.weights > 0
     return problem.stacked(objective.outputs, theta)[used], problem.targets[used], problem.weights[used]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from natgrad.inference import objective
-from natgrad.inference.objective import Objective
+from natgrad.inference.objective import FitProblem
 
 # Forming RᵀR squares the condition. Past this one, fewer than ten digits are left, so R itself is factored.
 MAX_CONDITION = 1e6
@@ -32,7 +32,7 @@ class Information(NamedTuple):
         return np.linalg.norm(self.root, axis=0)
 
 
-def information_at(problem: Objective, theta: np.ndarray) -> Information | None:
+def information_at(problem: FitProblem, theta: np.ndarray) -> Information | None:
     """None if it is not finite."""
     matrix = problem.total(objective.information, theta)
     if not np.isfinite(matrix).all():

@@ -59,7 +59,7 @@ def in_chunks(batch: Batch, shape: tuple[int, ...], size: int) -> list[Batch]:
     return jax.device_put([map_rows(itemgetter(slice(i, i + rows)), batch) for i in range(0, shape[0], rows)])
 
 
-class Objective:
+class FitProblem:
     """A model and its checked data.
 
     Attributes:

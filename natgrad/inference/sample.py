@@ -15,7 +15,7 @@ from natgrad.checks import is_float, require_choice
 from natgrad.estimation.audit import Audit
 from natgrad.estimation.examples import Examples
 from natgrad.inference import labels, objective
-from natgrad.inference.objective import Objective, Place, flatten, to_float64
+from natgrad.inference.objective import FitProblem, Place, flatten, to_float64
 from natgrad.model import Batch, Model, as_batch, expand, keep
 
 MAX_PARAMETERS = 10_000
@@ -41,7 +41,7 @@ class Sample(NamedTuple):
         audit: Raises unless the rows are separate and free of noise at a given θ.
     """
 
-    problem: Objective
+    problem: FitProblem
     counts: np.ndarray
     log_spreads: float
     clusters: np.ndarray | None
@@ -77,13 +77,13 @@ def read_sample(model: Model, params: Any, data: Any, weight_kind: str | None, c
         standardised = Model(_Standardised(model), model.likelihood)
         roots: Any = np.sqrt(weights)
         targets = expand(roots, given.targets) * np.asarray(given.targets, float)
-        problem = Objective(
+        problem = FitProblem(
             standardised, like, Batch((batch.inputs, roots), targets, roots > 0, batch.context)
         )
         per_term = (roots.T * problem.weights.T).T
         log_spreads = -np.log(per_term[per_term > 0]).sum()
     else:
-        problem, log_spreads = Objective(model, like, batch), 0.0
+        problem, log_spreads = FitProblem(model, like, batch), 0.0
     counts = 1.0 * (problem.weights > 0) if weight_kind == "variance" else problem.weights
 
     used: Any = weights.reshape(len(weights), -1).any(1)

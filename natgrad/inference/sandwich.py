@@ -6,7 +6,7 @@ import numpy as np
 
 from natgrad.inference import objective
 from natgrad.inference.least_absolute import absolute_hessian
-from natgrad.inference.objective import Objective
+from natgrad.inference.objective import FitProblem
 from natgrad.inference.sample import Sample
 from natgrad.inference.steps import Point
 
@@ -55,7 +55,7 @@ def _hessian_and_meat(sample: Sample, theta: np.ndarray, basis: np.ndarray) -> t
     return hessian, meat
 
 
-def _differenced_hessian(problem: Objective, point: Point, basis: np.ndarray) -> np.ndarray:
+def _differenced_hessian(problem: FitProblem, point: Point, basis: np.ndarray) -> np.ndarray:
     """H from gradients, for a model whose second derivatives JAX gives as NaN."""
     # Where the fit is all but perfect, a standard error is lost in the rounding of θ.
     resolution = np.finfo(float).eps * np.linalg.norm(np.linalg.pinv(basis) @ point.theta)

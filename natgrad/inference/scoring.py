@@ -1,6 +1,6 @@
 """Fisher scoring: θ ← θ − F⁻¹∇L on the full data, in float64.
 
-`sample` checks the data, `climb` finds the maximum, `dispersion` and `sandwich` measure it, and this module
+`sample` checks the data, `iteration` finds the maximum, `dispersion` and `sandwich` measure it, and this module
 gathers the result and words a failure.
 """
 
@@ -14,9 +14,9 @@ import numpy as np
 from natgrad import likelihoods
 from natgrad.checks import require_count
 from natgrad.inference import objective
-from natgrad.inference.climb import Climb, Ending
 from natgrad.inference.dispersion import Measures, fitted_fields, maximise_with_fields, measure
 from natgrad.inference.fit import Fit, Origin
+from natgrad.inference.iteration import Ending, ScoringRun
 from natgrad.inference.labels import listed
 from natgrad.inference.prediction import Predictor
 from natgrad.inference.sample import Sample, read_sample
@@ -90,7 +90,9 @@ def _require_likelihood(model: Any) -> None:
         )
 
 
-def _fit(model: Model, sample: Sample, run: Climb, measures: Measures, dispersion: Any, failure: str) -> Fit:
+def _fit(
+    model: Model, sample: Sample, run: ScoringRun, measures: Measures, dispersion: Any, failure: str
+) -> Fit:
     basis, undetermined, fields = run.information.basis, run.information.undetermined, sample.problem.fields
     robust = sandwich(sample, run.point, basis)
     if not (failure or robust.is_maximum):
@@ -127,7 +129,7 @@ def _fit(model: Model, sample: Sample, run: Climb, measures: Measures, dispersio
     )
 
 
-def _failure(sample: Sample, run: Climb) -> str:
+def _failure(sample: Sample, run: ScoringRun) -> str:
     if run.ending is Ending.OUT_OF_STEPS:
         return f"no maximum within {run.steps} steps. Raise max_steps, or start closer."
     if run.ending is Ending.STUCK:
@@ -147,7 +149,7 @@ def _failure(sample: Sample, run: Climb) -> str:
     )
 
 
-def _rank_deficiency(sample: Sample, run: Climb) -> str:
+def _rank_deficiency(sample: Sample, run: ScoringRun) -> str:
     likelihood, names = sample.problem.model.likelihood, np.array(sample.names)
     has_classes = likelihood.has_logits and likelihood.event_ndim > 0
     return (

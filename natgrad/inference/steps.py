@@ -13,7 +13,7 @@ import scipy
 from natgrad.inference import objective
 from natgrad.inference.information import Information
 from natgrad.inference.least_absolute import absolute_step
-from natgrad.inference.objective import Objective
+from natgrad.inference.objective import FitProblem
 
 # A step shorter than 1e-8 standard errors changes nothing that is reported. Gains are squared lengths.
 NEGLIGIBLE_GAIN = 1e-16
@@ -39,7 +39,7 @@ class Point(NamedTuple):
     gradient: np.ndarray
 
     @classmethod
-    def at(cls, problem: Objective, theta: np.ndarray) -> "Point":
+    def at(cls, problem: FitProblem, theta: np.ndarray) -> "Point":
         return cls(theta, *problem.total(objective.loss_and_gradient, theta))
 
 
@@ -61,10 +61,10 @@ class Proposal(NamedTuple):
     drop_to: Callable[[np.ndarray], float] | None = None
 
 
-Search = Callable[[Objective, Point, Information, Proposal], Point | None]
+Search = Callable[[FitProblem, Point, Information, Proposal], Point | None]
 
 
-def propose(problem: Objective, point: Point, information: Information) -> Proposal:
+def propose(problem: FitProblem, point: Point, information: Information) -> Proposal:
     rounding = OUTPUT_ROUNDING * float(np.linalg.norm(information.root * point.theta))
     if problem.is_absolute:
         step, gain, loss, drop_to = absolute_step(problem, point.theta, information.basis)
@@ -75,7 +75,7 @@ def propose(problem: Objective, point: Point, information: Information) -> Propo
     return Proposal(step, gain, unit, NEGLIGIBLE_GAIN * unit + rounding**2)
 
 
-def _attempt(problem: Objective, point: Point, proposal: Proposal, step: np.ndarray) -> tuple[Point, float]:
+def _attempt(problem: FitProblem, point: Point, proposal: Proposal, step: np.ndarray) -> tuple[Point, float]:
     """The point after `step`, and how far L drops: −∞ where L or its gradient is not finite."""
     trial = Point.at(problem, point.theta + step)
     if not (np.isfinite(trial.loss) and np.isfinite(trial.gradient).all()):
@@ -97,7 +97,7 @@ class LineSearch:
         self.short_steps = 0
 
     def __call__(
-        self, problem: Objective, point: Point, information: Information, proposal: Proposal
+        self, problem: FitProblem, point: Point, information: Information, proposal: Proposal
     ) -> Point | None:
         if self.short_steps == MAX_SHORT_STEPS and not problem.is_absolute:  # which has no other search
             return None
@@ -136,7 +136,7 @@ class TrustRegion:
         self.radius, self.steps = 0.0, 0
 
     def __call__(
-        self, problem: Objective, point: Point, information: Information, proposal: Proposal
+        self, problem: FitProblem, point: Point, information: Information, proposal: Proposal
     ) -> Point | None:
         self.scales, self.steps = np.maximum(self.scales, information.scales), self.steps + 1
         scales = np.where(self.scales > 0, self.scales, 1)
