@@ -1,5 +1,6 @@
 """What Fisher scoring returns: the estimate with its covariances, tests, predictions and summary."""
 
+import copy
 import dataclasses
 import pickle
 from typing import Any, Literal, NamedTuple
@@ -22,7 +23,7 @@ class Origin(NamedTuple):
 
     data: str  # a digest of the targets and the weights
     parameters: int  # all that were fitted, the dispersion included
-    is_quasi: bool  # the log-likelihood ignores the dispersion
+    is_quasi: bool  # the log-likelihood is no maximum over the dispersion
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -151,6 +152,12 @@ class Fit:
                 state[name] = None
         return state
 
+    def __copy__(self) -> "Fit":
+        return dataclasses.replace(self)  # unlike a pickle, a copy keeps any model
+
+    def __deepcopy__(self, memo: dict) -> "Fit":
+        return Fit(**copy.deepcopy(vars(self), memo))
+
     def _is_robust(self, sandwich: bool) -> bool:
         return sandwich or self.clusters is not None
 
@@ -190,7 +197,7 @@ class LikelihoodRatio(NamedTuple):
 def likelihood_ratio(small: Fit, large: Fit) -> LikelihoodRatio:
     """Test the model of `small` against that of `large`, which must contain it: 2·(ℓ_large − ℓ_small) ~ χ².
 
-    For counts under `dispersion="pearson"` the statistic is divided by the φ of `large`.
+    Under `dispersion="pearson"` it is the fall in deviance over the φ of `large`, unless both are Gaussian.
     """
     first, second = small._origin, large._origin
     if first is None or second is None or not (small.converged and large.converged):
@@ -208,6 +215,8 @@ def likelihood_ratio(small: Fit, large: Fit) -> LikelihoodRatio:
             f"The smaller model comes first; these fit {first.parameters} and {second.parameters} values."
         )
     rise = large.log_likelihood - small.log_likelihood
+    if second.is_quasi and np.isfinite(large.deviance):  # a Gamma's two log-likelihoods are at different φ
+        rise = (small.deviance - large.deviance) / 2
     if rise < -LIKELIHOOD_ROUNDING * (1 + abs(small.log_likelihood)):
         raise ValueError(
             "The larger model has the lower likelihood. So it does not contain the smaller one, or it "

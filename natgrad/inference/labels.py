@@ -1,4 +1,4 @@
-"""Names for the entries of θ, and tables (pandas, Polars) as inputs."""
+"""Names for the entries of θ."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -54,38 +54,3 @@ def coefficient_columns(
     vanishes, changes = (np.array(without) == 0) & (whole != 0), ~np.isclose(without, whole, atol=0)
     found = np.where(vanishes.sum(0) == 1, vanishes, changes)
     return [columns[hits.argmax()] if hits.sum() == 1 else None for hits in found.T]
-
-
-def columns_of(inputs: Any) -> tuple[str, ...]:
-    """The names of a table's columns, and none for any other inputs."""
-    return tuple(map(str, getattr(inputs, "columns", ())))
-
-
-def as_numbers(inputs: Any) -> Any:
-    """`inputs` with each table as an array. Columns of mixed types, such as dummies among floats, convert."""
-
-    def convert(table: Any) -> Any:
-        if not columns_of(table) or np.asarray(table).dtype != object:
-            return table
-        return np.column_stack([_column(table, name) for name in table.columns])
-
-    return jax.tree.map(convert, inputs)
-
-
-def _column(table: Any, name: Any) -> np.ndarray:
-    try:
-        return np.asarray(table[name], float)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"The column {name!r} does not hold numbers. Encode it, as pandas.get_dummies does, or drop it."
-        ) from None
-
-
-def require_aligned(*fields: Any) -> None:
-    """Rows are matched by position, whereas a pandas user expects that they are matched by index."""
-    indexes = [x.index for x in jax.tree.leaves(fields) if hasattr(getattr(x, "index", None), "equals")]
-    if not all(index.equals(indexes[0]) or len(index) != len(indexes[0]) for index in indexes):
-        raise ValueError(
-            "The tables and series have different indexes, so their rows may not match. Align them, or pass "
-            "them as arrays with .to_numpy() to match rows by position."
-        )

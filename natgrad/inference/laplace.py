@@ -216,11 +216,9 @@ def _noise(belief: Posterior, key: Array) -> list[Array]:
 @jax.jit
 @precise
 def _complexity(belief: Posterior) -> Array:
-    """What the evidence charges beyond the loss."""
-    taus, squares = (
-        _precisions(belief),
-        squared_distances(belief.mean, belief.prior_mean, belief.information.space),
-    )
+    """What the evidence charges beyond the loss: Σ τ/2·‖θ* − μ‖² + ½·log det(I + T⁻¹·nF)."""
+    taus = _precisions(belief)
+    squares = squared_distances(belief.mean, belief.prior_mean, belief.information.space)
     distance = sum(tau * square for tau, square in zip(taus, squares, strict=True) if tau is not None)
     return (distance + log_det_ratio(belief.information, taus)) / 2
 
@@ -278,10 +276,10 @@ def _condition(belief: Posterior) -> Array:
         scale = jnp.sqrt(jnp.diag(matrix))
         values = jnp.linalg.eigvalsh(matrix / jnp.outer(scale, scale))
         return values[-1] / jnp.maximum(values[0], 0)
-    ratios = [jnp.ones(1)]
-    for block, (left, right, values) in zip(
-        getattr(information, "blocks", ()), getattr(information, "parts", ()), strict=True
-    ):
+    if not isinstance(information, EigenKronecker):
+        return jnp.ones(())
+    ratios = [jnp.ones(1, information.count.dtype)]
+    for block, (left, right, values) in zip(information.blocks, information.parts, strict=True):
         if (tau := taus[block.weight]) is not None and not (left is None and right is None):
             ratios.append((values.max((1, 2)) + tau) / (values.min((1, 2)) + tau))
     return jnp.concatenate(ratios).max()

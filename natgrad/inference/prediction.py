@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from natgrad.checks import require_choice
-from natgrad.inference import labels, objective
+from natgrad.inference import labels, objective, tables
 from natgrad.inference.objective import Place, flatten, in_chunks, to_float64
 from natgrad.likelihoods import Gaussian
 from natgrad.model import Batch, Model, as_batch
@@ -57,12 +57,12 @@ class Predictor:
 
     def _numbers(self, inputs: Any) -> Any:
         """A table's columns are taken by name, in the order of the fit."""
-        given = labels.columns_of(inputs)
+        given = tables.columns_of(inputs)
         if given and self.columns and given != self.columns:
             if missing := [name for name in self.columns if name not in given]:
                 raise ValueError(f"The inputs lack columns that the fit had: {labels.listed(missing)}.")
             inputs = inputs[[inputs.columns[given.index(name)] for name in self.columns]]
-        return labels.as_numbers(inputs)
+        return tables.as_numbers("inputs", inputs)
 
 
 @dataclass(frozen=True)

@@ -11,19 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from natgrad.checks import is_float, require_choice
 from natgrad.estimation.audit import Audit
 from natgrad.estimation.examples import Examples
-from natgrad.inference import labels, objective
+from natgrad.inference import labels, objective, tables
 from natgrad.inference.objective import FitProblem, Place, flatten, to_float64
+from natgrad.inference.weights import kind_of_weights
 from natgrad.model import Batch, Model, as_batch, expand, keep
 
 MAX_PARAMETERS = 10_000
-_SHARES_AS_TRIALS = (
-    "The targets are shares and the rows have weights, so each weight is taken as the number of trials "
-    'behind its share. Say so with weight_kind="variance", or use Binomial() with (successes, failures). If '
-    'the weights count repeated rows, pass weight_kind="frequency".'
-)
 
 
 class Sample(NamedTuple):
@@ -56,22 +51,16 @@ def read_sample(model: Model, params: Any, data: Any, weight_kind: str | None, c
     like = _start(params)
     columns: tuple[str, ...] = ()
     if isinstance(data, tuple | list) and data:
-        labels.require_aligned(*data[:3], clusters)
-        columns, data = labels.columns_of(data[0]), (labels.as_numbers(data[0]), *data[1:])
+        tables.require_aligned(*data[:3], clusters)
+        columns = tables.columns_of(data[0])
+        data = (*map(tables.as_numbers, Batch._fields, data[:3]), *data[3:])
     given = to_float64(as_batch(data))
     batch = jax.device_put(given)
     _require_finite_loss(model, like, batch)
     audit = partial(_audit, model, like, batch)
     audit(flatten(like))
     weights = np.ones(len(given.targets)) if given.weights is None else np.asarray(given.weights, float)
-    if weight_kind is None and _are_weighted_shares(model.likelihood, np.asarray(given.targets), weights):
-        warnings.warn(_SHARES_AS_TRIALS, stacklevel=3)
-        weight_kind = "variance"
-    require_choice("weight_kind", weight_kind or "frequency", ("frequency", "variance"))
-    if weight_kind == "variance" and model.likelihood.output_units == "mixed":
-        raise ValueError(
-            f"Under {model.likelihood} the model predicts the variance. Put the weights into that prediction."
-        )
+    weight_kind = kind_of_weights(weight_kind, model.likelihood, given.targets, weights)
 
     if weight_kind == "variance" and model.likelihood.output_units == "targets":
         standardised = Model(_Standardised(model), model.likelihood)
@@ -145,14 +134,6 @@ def _audit(model: Model, like: Any, batch: Batch, theta: np.ndarray) -> None:
 def _draws_noise(model: Model, params: Any, batch: Batch) -> tuple:
     """Empty unless it does, which shapes alone show."""
     return tuple(Examples(model, params, batch).keys)
-
-
-def _are_weighted_shares(likelihood: Any, targets: np.ndarray, weights: np.ndarray) -> bool:
-    """Whether the weights could be trials. Read as repeats, those would make the sandwich far too small."""
-    if not likelihood.has_logits or likelihood.target_ndim != likelihood.event_ndim or not is_float(targets):
-        return False
-    weighted = targets[(weights != 0) & (weights != 1)]
-    return bool(((weighted > 0) & (weighted < 1)).any())
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Fisher scoring: θ ← θ − F⁻¹∇L on the full data, in float64.
 
-`sample` checks the data, `iteration` finds the maximum, `dispersion` and `sandwich` measure it, and this module
-gathers the result and words a failure.
+`sample` checks the data, `iteration` finds the maximum, `dispersion` and `sandwich` measure it, and this
+module gathers the result and words a failure.
 """
 
 import warnings
@@ -50,7 +50,8 @@ def fisher_scoring(
             Σ(y − μ)²/Var(y) over n − p. "ml" fits the scale, shape or size by maximum likelihood, and
             `("scale", "df")` fits both fields of a `StudentT`.
         weight_kind: A "frequency" weight, the default, counts repeats of a row. A "variance" weight divides
-            the variance of one. Weights on shares of successes are taken as their trials, with a warning.
+            the variance of one. With none given, weights on shares of successes are taken as their trials,
+            with a warning. Fractional weights, and weights on fractional counts, warn too.
         clusters: A label for each row. Rows of one cluster may be dependent, and the sandwich allows for it.
         max_steps: The limit for plain steps, and again for the damped ones that follow if those fail.
     """
@@ -104,6 +105,7 @@ def _fit(
     stated: Any = model.likelihood
     rank, phi = run.information.rank, measures.dispersion
     has_scale = dispersion != "fixed" and stated.provides("ml_dispersion")
+    is_quasi = dispersion == "pearson" and stated.residual_loss != "squared"
     noise = None if measures.variance is None else phi * stated.scale**2
     return Fit(
         params=objective.unflatten(run.point.theta, sample.problem.like),
@@ -122,9 +124,7 @@ def _fit(
         likelihood=measures.likelihood,
         names=sample.names,
         clusters=None if sample.clusters is None else int(sample.clusters.max()) + 1,
-        _origin=Origin(
-            sample.digest, rank + len(fields) + has_scale, dispersion == "pearson" and not has_scale
-        ),
+        _origin=Origin(sample.digest, rank + len(fields) + has_scale, is_quasi),
         _predictor=Predictor(model, sample.context, sample.columns, noise),
     )
 

@@ -71,7 +71,8 @@ def test_calibration(tmp_path):
 def test_noise_models(tmp_path):
     noise_models.main(outlier_repeats=3, coverage_repeats=3, out=tmp_path)
     errors = read_record("noise_models", directory=tmp_path)["outliers"]
-    assert errors["Absolute error"]["slope_rmse"][-1] < 0.2 < errors["Squared error"]["slope_rmse"][-1]
+    robust, plain = (np.mean(errors[name]["slope_rmse"][2:]) for name in ("Absolute error", "Squared error"))
+    assert robust < min(0.15, plain / 1.5)  # from 5% of outliers on
 
 
 def test_parameterisations(tmp_path):

@@ -1,7 +1,10 @@
 """Weights, clusters, further families, tests, predictions and labels, against statsmodels."""
 
+import copy
 import pickle
+import warnings
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -145,6 +148,40 @@ def test_the_likelihood_ratio():
             likelihood_ratio(*pair)
 
 
+def test_gammas_with_pearsons_dispersion_are_compared_by_their_deviances():
+    """Each log-likelihood is at its own φ, so the larger model's can be the lower."""
+    family, reversals = sm.families.Gamma(sm.families.links.Log()), 0
+    for y in np.random.default_rng(0).lognormal(X[:, 1], 1, (8, 40)):
+        small, large = (glm(Gamma(), x, y, dispersion="pearson") for x in (X[:, :2], X))
+        less, more = (sm.GLM(y, x, family).fit(**EXACT) for x in (X[:, :2], X))
+        close(likelihood_ratio(small, large).statistic, (less.deviance - more.deviance) / more.scale, 1e-6)
+        reversals += large.log_likelihood < small.log_likelihood
+    assert reversals
+
+
+def test_weights_that_cannot_be_repeats_warn_unless_their_kind_is_given():
+    exposure = np.ceil(WEIGHTS)
+    for y, weights, cause in [(COUNTS, WEIGHTS, "weights"), (COUNTS / exposure, exposure, "counts")]:
+        with pytest.warns(UserWarning, match=f"the {cause} are not whole numbers") as caught:
+            fit = glm(Poisson(), X, y, weights)
+        assert caught[0].filename.endswith("regressions.py")
+        with warnings.catch_warnings(action="error"):
+            close(fit.sandwich_errors, glm(Poisson(), X, y, weights, weight_kind="frequency").sandwich_errors)
+    with warnings.catch_warnings(action="error"):
+        glm(Poisson(), X, COUNTS, exposure)
+        glm(Gaussian(), X, NORMAL, exposure)
+    rates = glm(Poisson(), X, COUNTS / exposure, exposure, weight_kind="variance")
+    theirs = sm.GLM(COUNTS, X, sm.families.Poisson(), exposure=exposure).fit(cov_type="HC0", **EXACT)
+    close(rates.sandwich_errors, theirs.bse)
+
+
+def test_lists_and_narrow_integers_are_taken_in_float64():
+    model = Model(lambda p, x: p * jnp.log(x), Gaussian())
+    for x in ([2, 3], np.int16([2, 3]), jnp.array([2, 3])):
+        fit = fisher_scoring(model, 0.0, (x, np.log([8, 27]).tolist()))
+        close([fit.params, *fit.predict([5]).value], [3, np.log(125)], 1e-14)
+
+
 FRAME = pd.DataFrame({"age": X[:, 1], "smoker": X[:, 2] > 0, "dose": X[:, 1] ** 2})
 
 
@@ -162,6 +199,7 @@ def test_a_label_follows_the_model_and_not_the_position():
     model = Model(lambda p, x: p["w"][0] + x[:, ::-2] @ p["w"][1:], Gaussian())
     fit = fisher_scoring(model, {"w": np.zeros(3)}, (FRAME, NORMAL))
     assert fit.names == ("w[0]", "w[dose]", "w[age]")
+    close([own(fit).predict(FRAME) for own in (copy.copy, copy.deepcopy)], [fit.predict(FRAME)] * 2)
     restored = pickle.loads(pickle.dumps(fit))
     assert str(restored) == str(fit)
     with pytest.raises(ValueError, match="pickled without its model"):
@@ -172,6 +210,12 @@ def test_a_label_follows_the_model_and_not_the_position():
     ("batch", "message"),
     [
         (Batch(FRAME.assign(dose="high"), NORMAL), "'dose' does not hold numbers"),
+        (Batch(dict(FRAME.assign(dose="high")), NORMAL), r"inputs\['dose'\]` does not hold numbers"),
+        (Batch(FRAME, pd.Series(["yes", "no"] * 20)), "`targets` does not hold numbers"),
+        (Batch(FRAME.assign(age=pd.date_range("2020", periods=40)), NORMAL), "'age' holds dates"),
+        (Batch(FRAME.assign(age=pd.date_range("2020", periods=40, tz="UTC")), NORMAL), "'age' holds dates"),
+        (Batch(FRAME, pd.Series([True, None] * 20, dtype="boolean")), "support"),
+        (Batch(FRAME, np.ma.masked_less(NORMAL, 0)), "support"),
         (Batch(FRAME, pd.Series(NORMAL).sort_values()), "different indexes"),
     ],
 )

@@ -26,15 +26,8 @@ def test_healthy_logistic():
     assert fit.converged and fit.params.dtype == np.float64 and not jax.config.jax_enable_x64
     close(fit.params, [-np.log(3), 2 * np.log(3)], 1e-14)
     close(fit.standard_errors, np.sqrt([4 / 3, 8 / 3]))
-    assert str(fit).splitlines()[-1].split() == [
-        "params[1]",
-        "2.19722",
-        "1.63299",
-        "1.63299",
-        "-1.00338",
-        "5.39783",
-        "0.178457",
-    ]
+    last = " ".join(str(fit).splitlines()[-1].split())
+    assert last == "params[1] 2.19722 1.63299 1.63299 -1.00338 5.39783 0.178457"
 
 
 @pytest.mark.parametrize(
@@ -136,7 +129,7 @@ def test_laplace_errors_agree_with_a_linear_program(seed):
     y, weights = mean + rng.standard_cauchy(40), rng.uniform(0.1, 3, 40) ** (seed % 2)
     if seed % 3 == 0:  # ties, and so perhaps many solutions
         x, y = x.round(), y.round()
-    fit = glm(Laplace(), x, y, weights)
+    fit = glm(Laplace(), x, y, weights, weight_kind="frequency")
     bounds = [(None, None)] * 3 + [(0, None)] * 80
     program = optimize.linprog(
         [0, 0, 0, *weights, *weights], A_eq=np.hstack([x, np.eye(40), -np.eye(40)]), b_eq=y, bounds=bounds
