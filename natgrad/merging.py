@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ from jax.scipy.sparse.linalg import cg
 
 from natgrad.checks import PyTree, Scalar, all_finite, guard, is_float, require_scalar
 from natgrad.estimation.inverse import in_eigenbasis
-from natgrad.operators import Dense, Diagonal, Operator, Sum
+from natgrad.operators import Dense, Diagonal, Kronecker, Operator, Sum
+from natgrad.operators.blocks import diagonal_of, each_matrix
 from natgrad.operators.kronecker import BlockDiagonal
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Space, ravel, working_dtype
@@ -21,6 +23,7 @@ from natgrad.operators.space import Space, ravel, working_dtype
 _TOLERANCE = {"float32": 1e-9, "float64": 1e-13}
 _ACCEPTED = 1e3  # times the tolerance: the true residual drifts above the one that the iteration tracks
 _MAX_ITERATIONS = 10_000
+_ROUNDINGS = 4  # of the largest eigenvalue, by which each of the others is uncertain
 _UNSOLVED = "The sum of the Fishers is singular, or too ill-conditioned at this damping. Raise the damping."
 
 
@@ -68,10 +71,10 @@ def _explicit(
     points: list, fishers: list, damping: Scalar, tolerance: float
 ) -> tuple[PyTree, dict[str, Array]]:
     """Conjugate gradients, preconditioned by the sum at the size of one term, which may be exact."""
-    points, fishers = jax.tree.map(lambda x: x.astype(jnp.float64), (points, fishers))
+    points, fishers = _in_float64((points, list(map(_without_rounding, fishers))))
     if any(isinstance(term, Dense) for f in fishers for term in _terms(f)):
         fishers = [Dense(f.space, f.count, f.to_dense()) for f in fishers]
-    else:  # which also lifts the eigenvalues that rounding took below zero
+    else:
         fishers = [functools.reduce(operator.add, map(in_eigenbasis, _terms(f))) for f in fishers]
     terms, damping = [term for f in fishers for term in _terms(f)], len(fishers) * damping
     total, nearest = functools.reduce(operator.add, terms), functools.reduce(Operator.merge, terms)
@@ -85,6 +88,33 @@ def _explicit(
     image, target = (ravel(jax.tree.leaves(x)) for x in (product(step), pull))
     solved = jnp.linalg.norm(image - target) <= _ACCEPTED * tolerance * jnp.linalg.norm(target)
     return jax.tree.map(jnp.add, mean, step), {_UNSOLVED: ~solved}
+
+
+def _in_float64(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.astype(jnp.float64), tree)
+
+
+def _without_rounding(fisher: Operator) -> Operator:
+    """F with zero for the eigenvalues that are only float32's rounding, which could outweigh the damping."""
+    if isinstance(fisher, Sum):
+        return replace(fisher, terms=tuple(map(_without_rounding, fisher.terms)))
+    if isinstance(fisher, Kronecker):
+        return replace(fisher, parts=jax.tree.map(_resolved, fisher.parts))
+    return replace(fisher, matrix=_resolved(fisher.matrix[None])[0]) if isinstance(fisher, Dense) else fisher
+
+
+def _resolved(matrices: Array) -> Array:
+    """Each of `[groups, n, n]` is judged at a unit diagonal, so that inputs in small units are kept."""
+    if matrices.ndim == 2 or matrices.dtype == jnp.float64:
+        return matrices
+    eps, matrices = float(jnp.finfo(matrices.dtype).eps), _in_float64(matrices)
+    scale = jnp.sqrt(diagonal_of(matrices))[:, :, None]
+    safe = jnp.where(scale == 0, 1, scale)
+    values, vectors = each_matrix(jnp.linalg.eigh, matrices / safe / safe.mT)
+    # Rounding has either sign, so a negative eigenvalue shows its size too.
+    noise = jnp.maximum(-2 * values[:, :1], _ROUNDINGS * eps * values[:, -1:])
+    root = scale * vectors * jnp.sqrt(jnp.where(values <= noise, 0, values))[:, None]
+    return root @ root.mT
 
 
 def _terms(fisher: Operator) -> tuple[Operator, ...]:

@@ -39,6 +39,17 @@ def test_it_is_the_joint_fit_of_a_linear_gaussian_model():
     np.testing.assert_allclose(merged, np.linalg.lstsq(x[kept], y[kept])[0], rtol=1e-4)
 
 
+@pytest.mark.float32
+@pytest.mark.parametrize("structure", ["dense", "kfac"])
+def test_the_rounding_of_a_singular_fisher_does_not_outweigh_the_damping(structure):
+    rng, model = np.random.default_rng(0), natgrad.Model(lambda w, x: x @ w, Gaussian())
+    inputs, points = np.float32(rng.normal(30, 30, (2, 4, 30))), np.float32(rng.normal(size=(2, 30)))
+    fishers = [natgrad.fisher(model, points[0], (x,), structure=structure) for x in inputs]
+    matrices = np.float64(inputs).mT @ inputs / 4 + 1e-6 * np.eye(30)
+    expected = np.linalg.solve(matrices.sum(0), np.einsum("tij,tj->i", matrices, points))
+    np.testing.assert_allclose(natgrad.merge(list(points), fishers), expected, atol=1e-3)
+
+
 def test_what_no_task_knows_is_averaged_and_integers_pass():
     points = [{"w": np.array([1.0, 2.0]), "n": 3}, {"w": np.array([5.0, 4.0]), "n": 3}]
     fishers = [Diagonal.of({"w": np.array([f, 0.0]), "n": 0.0}) for f in (3.0, 1.0)]
