@@ -15,7 +15,13 @@ def by_definition(points, fishers, damping):
 
 
 @pytest.mark.parametrize(
-    "structures", [["kfac"] * 2, ["ekfac", "diagonal", "kfac"], ["dense", "kfac"], ["implicit", "diagonal"]]
+    "structures",
+    [
+        ["kfac"] * 2,
+        ["dense", "kfac"],
+        pytest.param(["ekfac", "diagonal", "kfac"], marks=pytest.mark.slow),
+        pytest.param(["implicit", "diagonal"], marks=pytest.mark.slow),
+    ],
 )
 def test_it_minimises_the_sum_of_the_penalties(structures):
     points = [mixed.params(seed) for seed in range(len(structures))]
@@ -39,6 +45,7 @@ def test_it_is_the_joint_fit_of_a_linear_gaussian_model():
     np.testing.assert_allclose(merged, np.linalg.lstsq(x[kept], y[kept])[0], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 @pytest.mark.parametrize("structure", ["dense", "kfac"])
 def test_the_rounding_of_a_singular_fisher_does_not_outweigh_the_damping(structure):

@@ -13,7 +13,7 @@ from experiments.inference import (
     scoring_speed,
 )
 
-pytestmark = pytest.mark.float32
+pytestmark = [pytest.mark.float32, pytest.mark.slow]
 
 
 def blobs(seed):

@@ -146,6 +146,7 @@ def test_rows_without_a_derivative_are_named_at_the_start_or_on_the_way(slope):
         fisher_scoring(Model(hill, Gaussian()), np.array([0, 3, 1, slope]), dose_response(0.8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("curve", "x", "start", "truth"),
     [
@@ -174,6 +175,7 @@ def test_damped_steps_arrive_from_a_far_start(curve, x, start, truth):
         assert not fisher_scoring(model, np.array(start), data, max_steps=5).converged
 
 
+@pytest.mark.slow
 def test_a_gaussian_fit_that_runs_off_is_not_called_separated():
     with pytest.warns(RuntimeWarning, match=r"plateau.* k "):
         fisher_scoring(

@@ -9,6 +9,8 @@ from scipy import special, stats
 import natgrad
 from natgrad.likelihoods import Binomial, NegativeBinomial, StudentT
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 X, W, WEIGHTS = RNG.normal(size=(6, 3)), RNG.normal(size=3), np.array([1, 2, 0.5, 0, 1, 3])
 OUTCOMES = np.array([[3, 4], [0, 1], [20, 9], [2, 2], [0, 0], [5, 0]])

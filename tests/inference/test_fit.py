@@ -55,6 +55,7 @@ def test_unequal_trials_give_one_answer_in_every_form():
     assert glm(*shares, dispersion="pearson", weight_kind="frequency").degrees_of_freedom == TRIALS.sum() - 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1.0, 1e-9])
 def test_variance_weights_are_weighted_least_squares(unit):
     weights = unit * WEIGHTS * (np.arange(40) > 0)
@@ -77,6 +78,7 @@ def test_variance_weights_multiply_a_gammas_shape():
     assert below < at > above and ml.log_likelihood == pytest.approx(at)
 
 
+@pytest.mark.slow
 def test_clusters():
     groups = np.arange(40) % 7
     options = {"cov_type": "cluster", "cov_kwds": {"groups": groups}}
@@ -115,6 +117,7 @@ def test_a_negative_binomials_size_fixed_and_fitted():
         assert not glm(NegativeBinomial(2.0), X, np.exp(MEAN).round(), dispersion="ml").converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dispersion", ["fixed", "ml", ("df", "scale")])
 def test_students_t_from_a_far_start(dispersion):
     y = 1000 + MEAN + np.random.default_rng(1).standard_t(2, 40)
@@ -129,6 +132,7 @@ def test_students_t_from_a_far_start(dispersion):
     close(fit.covariance, (df + 3) / (df + 1) * scale**2 * np.linalg.inv(X.T @ X))
 
 
+@pytest.mark.slow
 def test_the_likelihood_ratio():
     small, large = (glm(Gaussian(), x, NORMAL, dispersion="pearson") for x in (X[:, :2], X))
     statistic, p, freedom = sm.OLS(NORMAL, X).fit().compare_lr_test(sm.OLS(NORMAL, X[:, :2]).fit())
@@ -159,6 +163,7 @@ def test_gammas_with_pearsons_dispersion_are_compared_by_their_deviances():
     assert reversals
 
 
+@pytest.mark.slow
 def test_weights_that_cannot_be_repeats_warn_unless_their_kind_is_given():
     exposure = np.ceil(WEIGHTS)
     for y, weights, cause in [(COUNTS, WEIGHTS, "weights"), (COUNTS / exposure, exposure, "counts")]:

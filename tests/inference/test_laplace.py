@@ -29,6 +29,7 @@ def evidence(tau):
     return stats.multivariate_normal(cov=X @ X.T / tau + np.eye(20) / 4).logpdf(Y)
 
 
+@pytest.mark.slow
 def test_it_is_exact_for_bayesian_linear_regression():
     belief, new = regression(2.0), X[:4] + 1
     kernel, cross = X @ X.T / 2 + np.eye(20) / 4, new @ X.T / 2  # the same model as a Gaussian process
@@ -67,6 +68,7 @@ def layered(structure):
     return belief, information, covariance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["dense", "diagonal", "kfac"])
 def test_every_structure_agrees_with_its_dense_matrix(structure):
     belief, information, covariance = layered(structure)
@@ -87,6 +89,7 @@ def test_every_structure_agrees_with_its_dense_matrix(structure):
         assert tau * (offset**2)[taus == tau].sum() == pytest.approx(determined[taus == tau].sum(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_class_probabilities_by_probit_and_by_sampling():
     belief, _, covariance = layered("kfac")
     logits, variances = np.asarray(mixed.apply(PARAMS, TOKENS)), np.einsum("nkk->nk", covariance)
@@ -107,6 +110,7 @@ def test_the_last_layer_alone_is_the_model_with_its_body_as_context():
     np.testing.assert_allclose(held, belief.predict(head, TOKENS, context=PARAMS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["dense", "kfac"])
 def test_the_evidence_has_gradients_in_the_prior_and_the_noise(structure):
     """Two outputs make eigenvalues repeat, where those of eigenvectors have none."""
@@ -133,6 +137,8 @@ def test_the_evidence_has_gradients_in_the_prior_and_the_noise(structure):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.float32
 @pytest.mark.parametrize("structure", ["dense", "kfac"])
 def test_in_float32_the_variances_are_right_or_it_warns(structure):
@@ -155,6 +161,7 @@ def test_the_penalty_makes_learning_in_two_parts_equal_learning_at_once():
     np.testing.assert_allclose(gradient, 0, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 def test_a_float64_mean_stays_float64_and_integers_stay_fixed():
     params = {"w": np.array([1 + 1e-12]), "index": np.int32(3)}

@@ -30,6 +30,7 @@ def test_healthy_logistic():
     assert last == "params[1] 2.19722 1.63299 1.63299 -1.00338 5.39783 0.178457"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("likelihood", "x", "y", "expected"),
     [
@@ -53,6 +54,7 @@ def test_extreme_but_healthy_data_converge(likelihood, x, y, expected):
     close(fit.params, expected, 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "likelihood", "family", "dispersion"),
     [
@@ -88,6 +90,7 @@ def test_agrees_with_statsmodels(name, likelihood, family, dispersion):
     close(fit.sandwich_errors, robust.bse, 1e-6)
 
 
+@pytest.mark.slow
 def test_gamma_with_the_inverse_link_agrees_with_statsmodels():
     data = sm.datasets.scotland.load()
     x, y = sm.add_constant(np.asarray(data.exog)), np.asarray(data.endog)
@@ -106,6 +109,7 @@ def test_nearly_collinear_columns_lose_no_more_than_they_must():
         close(getattr(raw, field)[0], getattr(centred, field)[0], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("likelihood", "law", "phi"),
     [
@@ -140,6 +144,7 @@ def test_laplace_errors_agree_with_a_linear_program(seed):
         close(fit.params, program.x[:3])
 
 
+@pytest.mark.slow
 def test_a_group_far_from_the_rest_is_not_taken_for_an_outlier():
     close(glm(Laplace(), [0, 0, 0, 1], [1, 2, 4, 1e12]).params, [2, 1e12 - 2], 0, atol=1e-3)
 
@@ -164,6 +169,8 @@ def test_a_nonlinear_model_agrees_with_curve_fit(unit):
     assert "held fixed: 1" in fit.summary()
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_nonlinear_least_absolute_deviations_ignore_outliers():
     x = np.linspace(0, 4, 30)
     y = 3 * np.exp(-0.8 * x) + 50.0 ** np.arange(30) * (np.arange(30) % 7 == 3)
@@ -172,6 +179,7 @@ def test_nonlinear_least_absolute_deviations_ignore_outliers():
     close([fit.params["a"], fit.params["k"]], [3, 0.8], 1e-11)
 
 
+@pytest.mark.slow
 def test_categorical_needs_a_reference_class():
     rng, x, mean = regression()
     y = (np.outer(mean, [0, 0.5, -0.5]) + rng.gumbel(size=(40, 3))).argmax(1)
@@ -196,6 +204,8 @@ def test_a_predicted_scale_has_its_closed_form():
     close(fit.standard_errors[0], [y.std() / 40**0.5, 80**-0.5], 1e-7)
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize(("likelihood", "dispersion"), [(Poisson(), "pearson"), (Laplace(), "ml")])
 def test_weights_repeat_rows_and_zero_hides_them_in_any_chunks(likelihood, dispersion, monkeypatch):
     rng, x, mean = regression()
