@@ -1,9 +1,12 @@
 """KL(θ ‖ θ + δ) against ½δᵀFδ as δ shrinks, and how far each approximate Fisher is from the exact one."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import tyro
 from jax.flatten_util import ravel_pytree
 from sklearn.datasets import load_digits
 
@@ -61,7 +64,7 @@ def distances(model: natgrad.Model, params: dict, batch: tuple) -> dict:
     return {name: np.linalg.norm(f.to_dense() - exact) / np.linalg.norm(exact) for name, f in forms.items()}
 
 
-def draw(record: dict) -> None:
+def draw(record: dict, path: Path) -> None:
     with figure(1, 2, size=(7.2, 2.9)) as (fig, (left, right)):
         for (name, result), color in zip(record["expansion"].items(), COLORS, strict=False):
             left.loglog(LENGTHS, result["kl"], "--", color=color, linewidth=1, label=f"{name}: KL")
@@ -86,14 +89,20 @@ def draw(record: dict) -> None:
         )
         right.xaxis.grid(False)
         right.legend(ncols=2, loc="upper center")
-        save_figure(fig, RESULTS / "fisher" / "kl_expansion.png")
+        save_figure(fig, path)
 
 
-def main() -> None:
+def main(images: int | None = None, out: Path = RESULTS / "fisher") -> None:
+    """Write kl_expansion.json and its figure.
+
+    Args:
+        images: How many of the digits to use. None takes them all.
+        out: The folder for the record and the figure.
+    """
     jax.config.update("jax_enable_x64", True)
     rng = np.random.default_rng(0)
     x, y = load_digits(return_X_y=True)
-    digits, model = (x / 16, y), natgrad.Model(network, Categorical())
+    digits, model = (x[:images] / 16, y[:images]), natgrad.Model(network, Categorical())
     start = {"w1": rng.normal(size=(64, 8)) / 8, "w2": rng.normal(size=(8, 10)) / 8**0.5}
     start |= {"b1": np.zeros(8), "b2": np.zeros(10)}
     trained = train(model, start, digits)
@@ -112,9 +121,9 @@ def main() -> None:
             "Trained": distances(model, trained, digits),
         },
     }
-    write_record("kl_expansion", record, directory=RESULTS / "fisher")
-    draw(record)
+    write_record("kl_expansion", record, directory=out)
+    draw(record, out / "kl_expansion.png")
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

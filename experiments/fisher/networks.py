@@ -1,4 +1,4 @@
-"""The three ten-class networks that `fisher_speed` times, in plain JAX, with random weights and inputs."""
+"""The three ten-class networks that `speed` times, in plain JAX, with random weights and inputs."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The networks of `speed_networks` in PyTorch, and their Fisher by BackPACK and by curvlinops.
+"""The networks of `networks` in PyTorch, and their Fisher by BackPACK and by curvlinops.
 
 Each method returns `(run, read)`. `run(chunk)` is what is timed. `read(run(chunk))` gives {layer: array} in
 JAX's layout: the weight's part of the diagonal, or for K-FAC its block times the weight itself.

@@ -30,6 +30,7 @@ from natgrad.likelihoods import Categorical
 STRUCTURES = {"diagonal": "exact diagonal", "kfac": "exact K-FAC"}
 METHODS = ("natgrad", "BackPACK", "curvlinops", "vmap(grad)")
 ROUNDS = 5
+PARTS = (1, 4, 16)  # the peers try the data in so many chunks
 AGREEMENT = 1e-3  # the relative difference in float32 below which two results are the same quantity
 
 
@@ -110,7 +111,7 @@ def compare(name: str, examples: int) -> dict[str, Any]:
     host = draw(name, examples)
     params, x, y = jax.device_put(host)
     model, on_cpu = natgrad.Model(NETWORKS[name].apply, Categorical()), jax.default_backend() == "cpu"
-    chunks = [examples // parts for parts in (1, 4, 16)]
+    chunks = [examples // parts for parts in PARTS]
     small_chunks = [chunk for chunk in ((1, 4, 16) if on_cpu else (16, 128, 1024)) if chunk <= examples]
 
     gradient = mean_over_chunks(lambda p, x, y: jax.grad(model.loss)(p, (x, y)))
@@ -212,10 +213,10 @@ def main(
         scale: A power of two that multiplies the number of examples; 32 suits a GPU.
         out: The folder for the record and the figure.
     """
-    if not networks or not set(networks) <= set(NETWORKS) or scale < 1 / 8 or np.log2(scale) % 1:
-        raise SystemExit(f"--networks takes {', '.join(NETWORKS)}, and --scale a power of two from 0.125 up.")
+    if not networks or not set(networks) <= set(NETWORKS) or scale <= 0 or np.log2(scale) % 1:
+        raise SystemExit(f"--networks takes {', '.join(NETWORKS)}, and --scale a power of two.")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave room for PyTorch
-    examples = {name: int(NETWORKS[name].examples * scale) for name in networks}
+    examples = {name: max(int(NETWORKS[name].examples * scale), max(PARTS)) for name in networks}
     # The children go first: each inherits this process's peak memory, which is still small.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         first = networks[0]
