@@ -4,6 +4,7 @@ Parameters are drawn with numpy, in the current float type, because the librarie
 to compile and start biases and adapters at zero, which hides faults.
 """
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,18 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
+from flax import nnx
 
 from natgrad import Batch, Model, likelihoods
 
 ROWS, STEPS, WORDS = 3, 3, 5
+
+
+@contextlib.contextmanager
+def free_promotion():
+    """JAX's default rules, under which users write their models."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ def draw(shapes, dtype=float):
     )
 
 
+@free_promotion()
 def plain(apply, shapes, inputs, likelihood=None, *, weights=None, context=None, dtype=float, **expected):
     """A case with random parameters, and targets that lie in the likelihood's support."""
     likelihood, params = likelihood or likelihoods.Categorical(), draw(shapes, dtype)
@@ -72,6 +81,7 @@ def plain(apply, shapes, inputs, likelihood=None, *, weights=None, context=None,
     return Case(Model(apply, likelihood), params, batch, **expected)
 
 
+@free_promotion()
 def linen(body, inputs, *args, **options):
     class Net(nn.Module):
         @nn.compact
@@ -81,13 +91,7 @@ def linen(body, inputs, *args, **options):
     return plain(Net().apply, jax.eval_shape(Net().init, jax.random.key(0), inputs), inputs, *args, **options)
 
 
-def import_nnx():
-    """NNX reads JAX's private modules, so a new JAX can break it until Flax follows."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-
 def from_nnx(build, forward, inputs, *args, **options):
-    nnx = import_nnx()
     graph, shapes = nnx.split(nnx.eval_shape(lambda: nnx.Dict(build(nnx.Rngs(0)))))
     return plain(lambda p, x: forward(nnx.merge(graph, p), x), shapes, inputs, *args, **options)
 

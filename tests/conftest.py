@@ -1,7 +1,11 @@
+import contextlib
 import os
 
 import jax
 import pytest
+
+from natgrad.model import models
+from tests.builders import free_promotion
 
 # The tests are tiny, so compiling is nearly all of their time. These two settings shorten it.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -13,15 +17,27 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several proce
 jax.config.update("jax_enable_x64", True)
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "float32: run with float64 turned off, as most users do")
+# The library may not promote ranks or dtypes silently. A user's model may.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+models._call = free_promotion()(models._call)
 
 
 @pytest.fixture(autouse=True)
-def precision(request):
-    jax.config.update("jax_enable_x64", request.node.get_closest_marker("float32") is None)
-    yield
+def arithmetic(request):
+    marked = request.node.get_closest_marker
+    jax.config.update("jax_enable_x64", not marked("float32"))
+    with free_promotion() if marked("free_promotion") else contextlib.nullcontext():
+        yield
     jax.config.update("jax_enable_x64", True)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compile_once(tmp_path_factory):
+    """Many tests compile the same small programs, which are quicker to load."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True, scope="module")

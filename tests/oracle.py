@@ -9,6 +9,7 @@ from jax.flatten_util import ravel_pytree
 from scipy.special import expit, softmax
 
 from natgrad import Composite, Model, likelihoods
+from tests.builders import free_promotion
 
 
 def output_fisher(likelihood, outputs):
@@ -37,6 +38,7 @@ def output_fisher(likelihood, outputs):
     return h[..., None, None]
 
 
+@free_promotion()
 def fisher_by_example(model, params, batch):
     """Each example's Σ w·JᵀHJ, [B, P, P] in `ravel_pytree` order, and its Σ w, [B]."""
     flat, unravel = ravel_pytree(params)

@@ -9,6 +9,7 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from natgrad import likelihoods as lik
 from tests.builders import (
@@ -19,8 +20,8 @@ from tests.builders import (
     dense,
     equinox,
     flat,
+    free_promotion,
     from_nnx,
-    import_nnx,
     layer,
     linen,
     normal,
@@ -33,7 +34,7 @@ MLP = {"first": layer(4, 3), "last": layer(3, 2)}
 
 
 def register(build):
-    ZOO[build.__name__] = build
+    ZOO[build.__name__] = free_promotion()(build)
     return build
 
 
@@ -251,7 +252,6 @@ def linen_batch_norm():
 
 @register
 def nnx_mlp():
-    nnx = import_nnx()
 
     def build(rngs):
         first, last = nnx.Linear(4, 3, rngs=rngs), nnx.Linear(3, 2, rngs=rngs)
@@ -265,7 +265,6 @@ def nnx_mlp():
 
 @register
 def nnx_cnn():
-    nnx = import_nnx()
 
     def build(rngs):
         return {"conv": nnx.Conv(2, 3, (2, 2), strides=2, rngs=rngs), "last": nnx.Linear(3, 2, rngs=rngs)}
@@ -275,7 +274,6 @@ def nnx_cnn():
 
 @register
 def nnx_attention():
-    nnx = import_nnx()
 
     def build(rngs):
         # With no dropout rate, NNX takes the softmax in float32 whatever the inputs' type.
@@ -288,7 +286,6 @@ def nnx_attention():
 
 @register
 def nnx_lora():
-    nnx = import_nnx()
 
     def build(rngs):
         return {"adapted": nnx.LoRALinear(4, 3, lora_rank=2, rngs=rngs)}

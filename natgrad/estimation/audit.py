@@ -204,7 +204,7 @@ def _against_sites(examples: Examples, batch: Batch, limit: int, gradients: bool
         return examples.together(leaves, batch.inputs, examples.context)
 
     outputs, cotangent, expected = _response(examples, reference, batch.weights, gradients)
-    typical = _squares(outputs, batch.weights).sum() / counted_rows(batch).sum()
+    typical = _mean_square(outputs, batch)
 
     def chunk_sums(chunk: Batch, rows: Array) -> tuple[Array, dict[int, Array]]:
         alone, pull, seen = examples.backward(layers, chunk, rows)
@@ -253,7 +253,7 @@ def _differs_without_noise(examples: Examples, batch: Batch) -> Array:
     alone = without_noise(lambda x: examples.each(examples.leaves, x, rows), batch.inputs)
     if together is None or alone is None:
         return jnp.array(False)
-    typical = _squares(together, batch.weights).sum() / counted_rows(batch).sum()
+    typical = _mean_square(together, batch)
     return _rows_off(alone, together, batch.weights, typical, examples.eps)
 
 
@@ -274,6 +274,10 @@ def _response(
 def _squares(x: Array, weights: Any) -> Array:
     """The squared length of each row, over its finite entries that have weight."""
     return (keep(jnp.where(jnp.isfinite(x), x, 0), weights) ** 2).reshape(len(x), -1).sum(1)
+
+
+def _mean_square(x: Array, batch: Batch) -> Array:
+    return _squares(x, batch.weights).sum() / counted_rows(batch).sum(dtype=x.dtype)
 
 
 def _rows_off(alone: Array, together: Array, weights: Any, typical: Array, eps: float) -> Array:

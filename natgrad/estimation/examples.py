@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.checks import PyTree, is_float
+from natgrad.checks import PyTree, is_float, promoted
 from natgrad.estimation.layers import Cotangents, Layer
 from natgrad.model import Batch, Model, expand, map_rows, row_count
 from natgrad.operators.space import Space, working_dtype
@@ -126,7 +126,12 @@ class Examples:
             return linear(x)
         size = jnp.abs(x).max(range(by_row, x.ndim))
         size = jnp.where(size > 0, size, 1)
-        return jax.tree.map(lambda y: expand(size, y) * y, linear(x / expand(size, x)))
+
+        def restored(y: Array) -> Array:
+            dtype = promoted(y.dtype, x.dtype)
+            return expand(size, y).astype(dtype) * y.astype(dtype)
+
+        return jax.tree.map(restored, linear(x / expand(size, x)))
 
     def gradient_rows(self, gradients: dict[int, Array], size: int) -> Array:
         """Each example's gradient as a row, `[size, parameters]`, from a pullback with no layers."""

@@ -33,6 +33,7 @@ from natgrad.operators.space import Space, working_dtype
 from natgrad.sharding import automatically, placed_like
 
 STRUCTURES = ("dense", "implicit", "diagonal", "kfac", "ekfac")
+_COUNT_TOLERANCE = 1e-4  # of Σ w between two readings, which may add in another order
 _NOT_FINITE = NotFinite(
     "The Fisher is not finite. Look for NaN or infinity in the inputs or the parameters, or for outputs that "
     "overflow. A row of weight 0 is ignored, whatever it holds."
@@ -89,7 +90,7 @@ def fisher(
         )
     kfac = _explicit(request._replace(structure="kfac"), model, params, data, key)
     ekfac = _explicit(request, model, params, data, key, _bases(kfac))
-    changed = ~jnp.isclose(kfac.count, ekfac.count, rtol=1e-4)
+    changed = ~jnp.isclose(kfac.count, ekfac.count, rtol=_COUNT_TOLERANCE)
     return guard(ekfac, {'structure="ekfac" reads the data twice, but got other data. Pass a list.': changed})
 
 
@@ -121,7 +122,9 @@ def _implicit(
     ]
     params = jax.tree.map(jnp.array, params)
     for part, items in enumerate(zip(*pieces, strict=True)):
-        counts.append(count := jnp.asarray(sum(total_weight(x.batch, dtype) * x.validity for x in items)))
+        counts.append(
+            count := jnp.asarray(sum(total_weight(x.batch, dtype) * x.validity.astype(dtype) for x in items))
+        )
         runs += stacked_runs(items, part_key(key, part), jnp.where(count == 0, 0, 1 / count))
     count = functools.reduce(jnp.maximum, counts)
     values = jax.tree.leaves((params, [run.batches.inputs for run in runs]))
@@ -158,7 +161,7 @@ def _sums(request: Request, params: PyTree, items: tuple[Item, ...], key: Any, b
 
 
 def _counted(sums: Sums, validity: Array) -> Sums:
-    return jax.tree.map(lambda x: validity * jnp.where(sums.count == 0, 0, x), sums)
+    return jax.tree.map(lambda x: validity.astype(x.dtype) * jnp.where(sums.count == 0, 0, x), sums)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -114,4 +114,5 @@ def stacked_runs(items: Sequence[Item], key: Array | None, share: Array) -> Iter
         models, batches, rows, validities = zip(*run, strict=True)
         stacked = Batch(*jax.tree.map(lambda *x: jnp.stack(x), *(batch[:3] for batch in batches)))
         stacked = stacked._replace(context=batches[0].context)
-        yield Run(models[0], stacked, jnp.array(rows, jnp.int32), share * jnp.stack(validities), key)
+        shares = share * jnp.stack(validities, dtype=share.dtype)
+        yield Run(models[0], stacked, jnp.array(rows, jnp.int32), shares, key)

@@ -124,7 +124,7 @@ class LayerView:
     def gradients(self, at_sites: Cotangents, bases: Bases = (None, None)) -> Array:
         """Each example's Σₚ aₚ·gₚᵀ as the block, `[examples, groups, rows, cols]`, in the given bases."""
         if self.layer.masked:
-            columns = self.by_column(self._outer_products(at_sites, (None, None)))[..., 0] * self.mask()
+            columns = self.by_column(self._outer_products(at_sites, (None, None)))[..., 0] * self.mask()[None]
             return (columns if bases[0] is None else jnp.einsum("bgi,gij->bgj", columns, bases[0]))[..., None]
         return self._outer_products(at_sites, bases)
 

@@ -47,8 +47,8 @@ def factor_sums(view: LayerView, weights: Array) -> Statistic:
 
     def finish(sums: Any) -> list[FactorSums]:
         result = []
-        for term, (g_sum, reach) in zip(layer.terms, sums, strict=True):
-            a, omega = view.inputs(term), _position_weights(term, weights.astype(view.dtype), reach)
+        for term, (g_sum, g_size) in zip(layer.terms, sums, strict=True):
+            a, omega = view.inputs(term), _position_weights(term, weights.astype(view.dtype), g_size)
             omega = jnp.broadcast_to(omega, a.shape[:3])
             if not (present := term.presence(groups)).all():
                 omega = jnp.where(present[None], omega, 0)
@@ -70,13 +70,13 @@ def _by_column(sums: FactorSums, mask: Array) -> FactorSums:
     return FactorSums(inputs, sums.positions.repeat(cols), sums.cotangents.reshape(-1, 1))
 
 
-def _position_weights(term: Term, weights: Array, reach: Array | None) -> Array:
+def _position_weights(term: Term, weights: Array, g_size: Array | None) -> Array:
     """An example's weight or, where a site has one position a token, the token's.
 
     A masked position counts, with the example's mean weight, just if a gradient reaches it, as one does
     through attention to a prompt.
     """
-    if reach is None:
+    if g_size is None:
         return weights[:, None, None]
     weights = weights.reshape(len(weights), 1, -1)
     mean = weights.sum(-1, keepdims=True) / jnp.maximum((weights > 0).sum(-1, keepdims=True), 1).astype(
@@ -85,7 +85,7 @@ def _position_weights(term: Term, weights: Array, reach: Array | None) -> Array:
     unmasked = jnp.where((weights > 0).all(-1, keepdims=True), mean, 0)
     own = [weights if n == weights.shape[-1] else unmasked.repeat(n, -1) for n in term.positions]
     omega = jnp.concatenate(own, -1)
-    return jnp.where((omega == 0) & (reach > 0), mean, omega)
+    return jnp.where((omega == 0) & (g_size > 0), mean, omega)
 
 
 def factors(terms: Sequence[tuple[FactorSums, bool, Array]]) -> Factors:

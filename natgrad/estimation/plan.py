@@ -137,7 +137,7 @@ def find_layers(
 def _describe(parts: list[Layer], limit: int) -> str:
     layer, sites = parts[0], [site for layer in parts for site in layer.sites]
     groups, rows, cols = layer.matrix.sizes
-    notes = [f"{' and '.join(dict.fromkeys(site.kind for site in sites))}, {rows} → {cols}"]
+    notes = [f"{' and '.join(dict.fromkeys(site.kind for site in sites))}, {rows} -> {cols}"]
     if groups > 1:
         notes.append(f"{groups} groups")
     if len(sites) > 1:

@@ -28,10 +28,11 @@ class _Softmax(Likelihood):
         """
         q = jnp.exp(jax.nn.log_softmax(outputs) / 2)
         classes = jax.lax.broadcasted_iota(jnp.int32, q.shape, q.ndim - 1)
-        top = classes == q.argmax(-1, keepdims=True)
+        top = classes == q.argmax(-1, keepdims=True).astype(jnp.int32)
         spare = jnp.where(top, v, 0).sum(-1, keepdims=True)
         v = jnp.where(top, 0, jnp.where(classes == q.shape[-1] - 1, spare, v))
-        return q * (v - (q + top) * (q * v).sum(-1, keepdims=True) / (1 + q.max(-1, keepdims=True)))
+        normal = q + top.astype(q.dtype)
+        return q * (v - normal * (q * v).sum(-1, keepdims=True) / (1 + q.max(-1, keepdims=True)))
 
     def root_rank(self, size: int) -> int:
         return max(size - 1, 1) if type(self).root is _Softmax.root else size
@@ -75,7 +76,7 @@ class Categorical(_Softmax):
 
     def in_support(self, outputs: Array, targets: Array) -> Array:
         labels = targets.astype(jnp.int32)
-        return (labels == targets) & (labels >= 0) & (labels < outputs.shape[-1])
+        return (labels.astype(targets.dtype) == targets) & (labels >= 0) & (labels < outputs.shape[-1])
 
     @property
     def is_tempered(self) -> bool:
@@ -93,7 +94,8 @@ class Categorical(_Softmax):
 
 
 def _is_label(outputs: Array, targets: Array) -> Array:
-    return jnp.arange(outputs.shape[-1]).reshape((1,) * targets.ndim + (-1,)) == targets[..., None]
+    classes = jnp.arange(outputs.shape[-1], dtype=jnp.int32).reshape((1,) * targets.ndim + (-1,))
+    return classes == targets[..., None].astype(jnp.int32)
 
 
 @dataclass(frozen=True)

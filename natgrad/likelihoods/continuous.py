@@ -17,6 +17,12 @@ from natgrad.likelihoods.numerics import exp_excess, log_rising
 _NORMAL_BELOW = 1e-8  # a Gamma's 1/shape, under which its normal limit is closer than log k − ψ(k) can tell
 
 
+def _residual(outputs: Array, targets: Array) -> Array:
+    """targets − outputs, in the wider of their types."""
+    with jax.numpy_dtype_promotion("standard"):
+        return targets - outputs
+
+
 @dataclass(frozen=True)
 class Gaussian(Likelihood):
     """Outputs are means. `scale` is the standard deviation."""
@@ -28,7 +34,7 @@ class Gaussian(Likelihood):
         require_scalar("scale", self.scale, positive=True)
 
     def log_prob(self, outputs: Array, targets: Array) -> Array:
-        return -(((targets - outputs) / self.scale) ** 2 + jnp.log(2 * jnp.pi * self.scale**2)) / 2
+        return -((_residual(outputs, targets) / self.scale) ** 2 + jnp.log(2 * jnp.pi * self.scale**2)) / 2
 
     def root(self, outputs: Array, v: Array) -> Array:
         return v / self.scale
@@ -50,7 +56,7 @@ class Gaussian(Likelihood):
         return scipy.stats.norm.cdf(targets, outputs, self.scale), None
 
     def unit_deviance(self, outputs: Array, targets: Array) -> Array:
-        return ((targets - outputs) / self.scale) ** 2
+        return (_residual(outputs, targets) / self.scale) ** 2
 
     def with_dispersion(self, dispersion: float) -> "Gaussian":
         return Gaussian(self.scale * dispersion**0.5)
@@ -68,7 +74,7 @@ class HeteroscedasticGaussian(Likelihood):
 
     def log_prob(self, outputs: Array, targets: Array) -> Array:
         mean, log_scale = _pair(outputs)
-        return -(((targets - mean) * jnp.exp(-log_scale)) ** 2 + jnp.log(2 * jnp.pi)) / 2 - log_scale
+        return -((_residual(mean, targets) * jnp.exp(-log_scale)) ** 2 + jnp.log(2 * jnp.pi)) / 2 - log_scale
 
     def root(self, outputs: Array, v: Array) -> Array:
         return jnp.stack([jnp.exp(-_pair(outputs)[1]) * v[..., 0], 2**0.5 * v[..., 1]], -1)
@@ -105,7 +111,7 @@ class Laplace(Likelihood):
         require_scalar("scale", self.scale, positive=True)
 
     def log_prob(self, outputs: Array, targets: Array) -> Array:
-        return -jnp.abs(targets - outputs) / self.scale - jnp.log(2 * self.scale)
+        return -jnp.abs(_residual(outputs, targets)) / self.scale - jnp.log(2 * self.scale)
 
     def root(self, outputs: Array, v: Array) -> Array:
         return v / self.scale
@@ -127,7 +133,7 @@ class Laplace(Likelihood):
         return scipy.stats.laplace.cdf(targets, outputs, self.scale), None
 
     def unit_deviance(self, outputs: Array, targets: Array) -> Array:
-        return 2 * jnp.abs(targets - outputs) / self.scale
+        return 2 * jnp.abs(_residual(outputs, targets)) / self.scale
 
     def with_dispersion(self, dispersion: float) -> "Laplace":
         return Laplace(self.scale * dispersion**0.5)
@@ -177,7 +183,7 @@ class StudentT(Likelihood):
         return scipy.stats.t.cdf(targets, self.df, outputs, self.scale), None
 
     def unit_deviance(self, outputs: Array, targets: Array) -> Array:
-        return (self.df + 1) * jnp.log1p(((targets - outputs) / self.scale) ** 2 / self.df)
+        return (self.df + 1) * jnp.log1p((_residual(outputs, targets) / self.scale) ** 2 / self.df)
 
 
 @dataclass(frozen=True)

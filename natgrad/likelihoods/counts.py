@@ -11,7 +11,7 @@ from jax import Array
 from jax.nn import log_sigmoid, sigmoid
 from jax.scipy.special import gammaln
 
-from natgrad.checks import require_count, require_scalar
+from natgrad.checks import promoted, require_count, require_scalar
 from natgrad.likelihoods.base import Likelihood
 from natgrad.likelihoods.continuous import Gamma
 from natgrad.likelihoods.numerics import exp_excess, log_rising, relative_entropy, times_log
@@ -119,7 +119,7 @@ class Binomial(Likelihood):
                 "Binomial() reads each row's trials from its targets, (successes, failures), and the Fisher "
                 "depends on them. Pass the targets, or use Binomial(trials)."
             )
-        return 1.0 * targets.sum(-1)
+        return targets.sum(-1, dtype=promoted(targets.dtype))
 
     def target_mean(self, outputs: Array) -> Array:
         return sigmoid(outputs)
@@ -169,7 +169,9 @@ class Poisson(Likelihood):
 
     def unit_deviance(self, outputs: Array, targets: Array) -> Array:
         y = targets.astype(outputs.dtype)
-        return 2 * jnp.where(y == 0, jnp.exp(outputs), y * exp_excess(outputs - jnp.log(y + (y == 0))))
+        return 2 * jnp.where(
+            y == 0, jnp.exp(outputs), y * exp_excess(outputs - jnp.log(jnp.where(y == 0, 1, y)))
+        )
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from natgrad.checks import promoted
 from natgrad.likelihoods import Likelihood
 from natgrad.model.batches import Batch
 from natgrad.model.weights import keep
@@ -16,7 +17,7 @@ def weight_fault(*batches: Batch) -> dict[str, Any]:
     """Some of a model's parts may have no weight in a batch, but not all."""
     if any(batch.weights is None for batch in batches):
         return {}
-    return {NO_WEIGHT: jnp.array([(batch.weights == 0).all() for batch in batches]).all()}
+    return {NO_WEIGHT: ~jnp.array([batch.weights.any() for batch in batches]).any()}
 
 
 def data_faults(likelihood: Likelihood, outputs: Array, batch: Batch, part: str = "") -> dict[str, Any]:
@@ -29,7 +30,8 @@ def data_faults(likelihood: Likelihood, outputs: Array, batch: Batch, part: str 
                 f"weights{part} have shape {batch.weights.shape}, but must have the leading axes of {terms}: "
                 "one weight a row, or one a token."
             )
-        bad = ~(jnp.isfinite(batch.weights) & (batch.weights >= 0)).all()
+        weights = jnp.asarray(batch.weights, promoted(batch.weights.dtype))
+        bad = ~(jnp.isfinite(weights) & (weights >= 0)).all()
         faults[f"The weights{part} hold a negative or non-finite value; each must be at least 0."] = bad
     if batch.targets is not None:
         shape, needed = batch.targets.shape, likelihood.target_shape(outputs)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from natgrad.checks import PyTree, all_finite, guard, known
+from natgrad.checks import PyTree, all_finite, guard, known, promoted
 from natgrad.likelihoods import Likelihood
 from natgrad.model.batches import Batch, Data, as_batch, context_of, row_count
 from natgrad.model.faults import data_faults, weight_fault
@@ -116,7 +116,7 @@ def kl(model: Objective, params: PyTree, other: PyTree, batch: Data) -> Array:
     for (_, likelihood, outputs, own), changed in zip(first, second, strict=True):
         terms = likelihood.kl(keep(outputs, own.weights), keep(changed.outputs, own.weights))
         trials = likelihood.multiplicity(own.targets)
-        total += weighted_mean(terms if trials is None else trials * terms, own.weights)  # type: ignore[assignment]
+        total += weighted_mean(terms if trials is None else trials.astype(terms.dtype) * terms, own.weights)  # type: ignore[assignment]
     return guard(total, faults)
 
 
@@ -208,10 +208,15 @@ def _any_weight(batches: list[Batch]) -> Array | None:
     return functools.reduce(jnp.logical_or, weights if alike else map(counted_rows, batches))
 
 
+def _call(model: Model, params: PyTree, batch: Batch) -> Any:
+    """The one place where the user's function runs."""
+    context = context_of(batch)
+    return model.apply(params, batch.inputs, *(() if context is None else (context,)))
+
+
 def _applied(model: Model, params: PyTree, batch: Batch) -> tuple[list[Array], Any]:
     """The outputs for each likelihood, checked, and the `aux`."""
-    context, aux = context_of(batch), None
-    result = model.apply(params, batch.inputs, *(() if context is None else (context,)))
+    result, aux = _call(model, params, batch), None
     if model.has_aux:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
@@ -245,4 +250,4 @@ def _checked(outputs: Any, path: str, likelihood: Likelihood, rows: int) -> Arra
             f"{1 + likelihood.event_ndim} axes in all."
         )
     outputs = jnp.asarray(outputs)
-    return outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
+    return outputs.astype(promoted(outputs.dtype))

@@ -18,16 +18,14 @@ def expand(leading: Array, like: Array) -> Array:
 
 def keep(x: Array, weights: Array | None) -> Array:
     """`x`, zeroed wherever the weight is zero."""
-    return x if weights is None else jnp.where(expand(weights != 0, x), x, 0)
+    return x if weights is None else jnp.where(expand(weights.astype(bool), x), x, jnp.zeros_like(x))
 
 
 def counted_rows(batch: Batch) -> Array:
     """Whether each row has any weight."""
     n = row_count(batch)
     return (
-        jnp.ones(n, bool)
-        if batch.weights is None
-        else (jnp.asarray(batch.weights) != 0).reshape(n, -1).any(1)
+        jnp.ones(n, bool) if batch.weights is None else jnp.asarray(batch.weights, bool).reshape(n, -1).any(1)
     )
 
 
@@ -44,7 +42,9 @@ def information_weights(likelihood: Likelihood, outputs: Array, batch: Batch) ->
     if trials is None:
         return batch.weights
     trials = keep(jnp.asarray(trials, outputs.dtype), batch.weights)
-    return trials if batch.weights is None else expand(jnp.asarray(batch.weights), trials) * trials
+    return (
+        trials if batch.weights is None else expand(jnp.asarray(batch.weights, trials.dtype), trials) * trials
+    )
 
 
 def masked(batch: Batch, *, separate: bool = False) -> Batch:
@@ -56,7 +56,7 @@ def masked(batch: Batch, *, separate: bool = False) -> Batch:
     """
     if batch.weights is None:
         return batch
-    counts, rows = jnp.asarray(batch.weights) != 0, counted_rows(batch)
+    counts, rows = jnp.asarray(batch.weights, bool), counted_rows(batch)
     donor = jnp.arange(len(rows)) == jnp.argmax(rows)
 
     def mend(x: Array) -> Array:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from natgrad.checks import PyTree, Scalar, all_finite, guard, require_count, require_scalar
+from natgrad.checks import PyTree, Scalar, all_finite, guard, promoted, require_count, require_scalar
 from natgrad.memory import require_room
 from natgrad.operators import iterative
 from natgrad.operators.blocks import Block, Factors, in_form
@@ -184,7 +184,7 @@ class Operator(ABC):
     def _solve(self, v: Leaves, damping: Scalar) -> tuple[Leaves, Faults]:
         """The solution, and any faults of the solver."""
         target = ravel(v)
-        target = target.astype(jnp.promote_types(target.dtype, self.count.dtype))
+        target = target.astype(promoted(target.dtype, self.count.dtype))
         x, faults = iterative.conjugate_gradients(
             lambda x: (self._flat_product(x) + damping * x).astype(x.dtype), target, self.count.dtype
         )
@@ -328,11 +328,11 @@ def _like(tree: PyTree, leaves: Leaves) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _form(operator: Operator, v: Leaves) -> Array:
+def _quadratic_form(operator: Operator, v: Leaves) -> Array:
     return inner(v, _compiled("_matvec", operator, v))
 
 
-_quadratic = jax.custom_jvp(_form)
+_quadratic = jax.custom_jvp(_quadratic_form)
 
 
 @functools.partial(_quadratic.defjvp, symbolic_zeros=True)
@@ -347,4 +347,4 @@ def _quadratic_jvp(primals: tuple[Operator, Leaves], tangents: tuple[Any, Any]) 
         return inner(v, product), 2 * inner(*zip(*moving, strict=True))
     zeros = jax.custom_derivatives.zero_from_primal
     tangents = jax.tree.map(lambda p, t: zeros(p) if isinstance(t, SymbolicZero) else t, primals, tangents)
-    return jax.jvp(_form, primals, tangents)
+    return jax.jvp(_quadratic_form, primals, tangents)

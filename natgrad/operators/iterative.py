@@ -13,14 +13,19 @@ _MAX_ITERATIONS, _MAX_RESTARTS = 10_000, 200
 _DEPTH = 8  # blocks of vectors between two restarts of Lanczos
 _SPARE = 2  # vectors beyond those asked for, which widen the gap that the last one converges by
 
+# Relative residuals, as powers of the rounding error.
+_AIM = 0.8  # conjugate gradients stop a little above rounding, which they could not reach
+_ACCEPT = 1 / 3  # the true residual drifts from the one that they track, by the condition number
+_LANCZOS_AIM = 0.6  # beside the largest eigenvalue; an eigenvalue's error goes as its square
+
 
 def conjugate_gradients(product: Product, target: Array, dtype: Any) -> tuple[Array, dict[str, Array]]:
     """The x with product(x) = target, and a fault if it was not found. `dtype` is that of the matrix."""
     eps = float(jnp.finfo(dtype).eps)
     scale = jnp.maximum(jnp.abs(target).max(), jnp.finfo(target.dtype).tiny)  # its square may underflow
     target = target / scale
-    x, _ = cg(product, target, tol=eps**0.8, maxiter=min(100 + 20 * len(target), _MAX_ITERATIONS))
-    converged = jnp.linalg.norm(product(x) - target) <= eps ** (1 / 3) * jnp.linalg.norm(target)
+    x, _ = cg(product, target, tol=eps**_AIM, maxiter=min(100 + 20 * len(target), _MAX_ITERATIONS))
+    converged = jnp.linalg.norm(product(x) - target) <= eps**_ACCEPT * jnp.linalg.norm(target)
     message = (
         "Conjugate gradients did not converge: F + damping·I is singular or too ill-conditioned for "
         f"{dtype}. Raise the damping, or work in float64."
@@ -67,7 +72,7 @@ def lanczos(product: Product, size: int, k: int, dtype: Any) -> tuple[Array, dic
         residuals = jnp.linalg.norm((vectors @ images - values[:, None] * leading) / scale, axis=1)
         return rounds + 1, residuals[:k].max(), values[:k], leading
 
-    tolerance = eps**0.6  # of a residual, beside the largest eigenvalue; the error goes as its square
+    tolerance = eps**_LANCZOS_AIM
     start = jnp.int32(0), jnp.array(jnp.inf, dtype), jnp.zeros(k, dtype), random(0)
     _, residual, values, _ = jax.lax.while_loop(
         lambda state: (state[1] > tolerance) & (state[0] < _MAX_RESTARTS), restart, start

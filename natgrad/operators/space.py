@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from natgrad.checks import PyTree, is_float
+from natgrad.checks import PyTree, is_float, promoted
 from natgrad.sharding import mesh_of
 
 Leaves = list[Array]
@@ -89,7 +89,7 @@ def as_float(leaf: Any) -> Array:
 
 def working_dtype(tree: PyTree) -> Any:
     """float64 if any leaf is, and float32 otherwise."""
-    return jnp.result_type(jnp.float32, *(jnp.result_type(x) for x in jax.tree.leaves(tree) if is_float(x)))
+    return promoted(*(jnp.result_type(x) for x in jax.tree.leaves(tree) if is_float(x)))
 
 
 def ravel(leaves: Sequence[Array]) -> Array:

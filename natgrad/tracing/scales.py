@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
+from natgrad.checks import promoted
 from natgrad.operators.blocks import Atoms
 from natgrad.tracing.interpreter import Path, shape_of
 from natgrad.tracing.views import View, entries, strides_of
@@ -43,8 +44,8 @@ class Scale(NamedTuple):
     def at(self, operand: Array, axes: Sequence[Atoms], start: Sequence[int], leaf: Sequence[int]) -> Array:
         """The multiplier for a view of a leaf of shape `leaf`, given the equation's first other operand."""
         value = operand[(0,) * len(self.view.loops)]  # it is the same in every iteration
-        value = value == self.operand - 1 if self.kind == "select_n" else value
-        value = value.astype(jnp.promote_types(value.dtype, jnp.float32))
+        value = value.astype(jnp.int32) == self.operand - 1 if self.kind == "select_n" else value
+        value = value.astype(promoted(value.dtype))
         value = 1 / value if self.kind == "div" else value
         if not self.varies:
             return value.reshape((1,) * len(axes))

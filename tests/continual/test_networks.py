@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import natgrad
 from natgrad.continual import Method, Network, Settings, StatefulNetwork, Task, load_model
@@ -17,7 +18,6 @@ from natgrad.continual.networks.pixels import takes_bytes
 from natgrad.continual.networks.pretrained import load_backbone
 from natgrad.continual.streams import View
 from natgrad.tracing.surgery import convolves
-from tests.builders import import_nnx
 from tests.runs import SMALL, TASKS, go, interrupt_in, linear, models, numbers
 from tests.tiny_backbones import WORDS, write_backbone
 
@@ -57,7 +57,6 @@ def as_wrappers(outputs):
 
 
 def in_nnx(outputs, rngs):
-    nnx = import_nnx()
     norm, dropout = nnx.BatchNorm(4, momentum=0.0, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
     return nnx.Sequential(norm, dropout, nnx.Linear(4, outputs, rngs=rngs))
 
@@ -82,8 +81,6 @@ def by_hand(outputs):
     "own", [Switched, unswitched, as_functions, as_wrappers, in_nnx, in_equinox, by_hand]
 )
 def test_statistics_track_the_data_and_dropout_acts_in_training_alone(own):
-    if own is in_nnx:
-        import_nnx()
     network = make_network(SMALL, 3, own, X[:1])
     (params, state), (other, _) = network.init(KEY), network.init(jax.random.key(1))
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == (12 if own is by_hand else 8 + 15)
@@ -108,8 +105,6 @@ def test_statistics_track_the_data_and_dropout_acts_in_training_alone(own):
     ("own", "method"), [(as_functions, "adam"), (in_nnx, "sgd+ewc"), (in_equinox, "sgd+kfac-ewc")]
 )
 def test_a_network_with_a_state_trains_and_is_saved_with_it(own, method, tmp_path):
-    if own is in_nnx:
-        import_nnx()
     tasks = [Task(*((3 + x, y) for x, y in task[:2])) for task in TASKS[:2]]
     (result,) = go([method], tasks=tasks, network=own, out=tmp_path).runs
     model, (x, y) = load_model(tmp_path, network=own), tasks[1].test

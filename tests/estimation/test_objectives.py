@@ -109,7 +109,7 @@ def test_a_part_with_no_weight_adds_nothing_and_the_empirical_fisher_is_weighted
 
 class Counts(lik.Likelihood):
     def log_prob(self, outputs, targets):
-        return targets * outputs - jnp.exp(outputs)
+        return targets.astype(outputs.dtype) * outputs - jnp.exp(outputs)
 
     def sample(self, key, outputs):
         return jax.random.poisson(key, jnp.exp(outputs))

@@ -67,7 +67,7 @@ def test_the_quadratic_form_has_derivatives_in_the_operator_and_a_hessian():
 @pytest.mark.parametrize("structure", [*EXPLICIT, "sum"])
 def test_weights_scale_the_rows_and_columns_of_their_leaves(structure):
     fisher, weights = small.fisher(structure), {"head": 9.0, "scale": 0.0, "table": 4.0}
-    root = np.repeat([3, 0, 2], [2 + 6, 3, 12])
+    root = np.repeat([3.0, 0.0, 2.0], [2 + 6, 3, 12])
     expected = np.outer(root, root) * fisher.to_dense()
     for weighted in (fisher.weighted(weights), jax.jit(type(fisher).weighted)(fisher, weights)):
         assert (type(weighted), weighted.count) == (type(fisher), fisher.count)

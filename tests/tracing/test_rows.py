@@ -60,6 +60,7 @@ MIXED = {
 }
 
 
+@pytest.mark.free_promotion
 @pytest.mark.parametrize("name", SEPARATE | MIXED)
 def test_proof(name):
     assert rows_are_separate(lambda _, x: (SEPARATE | MIXED)[name](x), None, X) == (name in SEPARATE)
