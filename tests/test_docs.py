@@ -1,32 +1,56 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run and check their results, and its links lead somewhere."""
 
+import ast
 import re
 from pathlib import Path
 
 import pytest
 
-from tests.builders import import_nnx
-
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    str(p.relative_to(ROOT)): p.read_text("utf-8")
-    for p in [ROOT / "README.md", ROOT / "results/README.md", *sorted(ROOT.glob("docs/*.md"))]
+    path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
+    for pattern in ("*.md", "docs/*.md", "results/**/README.md")
+    for path in sorted(ROOT.glob(pattern))
+}
+EXAMPLES = {
+    page: blocks
+    for page, text in PAGES.items()
+    if (blocks := re.findall(r"^```python\n(.*?)^```", text, re.S | re.M))
 }
 
 
+@pytest.mark.slow
 @pytest.mark.float32
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
+@pytest.mark.free_promotion
+@pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
-    for block in re.findall(r"^```python\n(.*?)^```", PAGES[page], re.S | re.M):
-        if "import nnx" in block:
-            import_nnx()
+    for block in EXAMPLES[page]:
         exec(compile(block, page, "exec"), namespace)
-    assert len(namespace) > 2
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_examples_assert_a_result(page):
+    assert any(isinstance(node, ast.Assert) for node in ast.walk(ast.parse("\n".join(EXAMPLES[page]))))
+
+
+def anchors(text):
+    headings = re.findall(r"^#+ (.*)", text, re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([\w./-]+\.\w+|[\w./-]+/)(?:#[\w-]*)?\)", PAGES[page])
-    assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []
+    for link, anchor in re.findall(
+        r"\]\((?!https?:)([\w./-]+\.\w+|[\w./-]+/|(?=#))(?:#([\w-]+))?\)", PAGES[page]
+    ):
+        target = (ROOT / page).parent / link if link else ROOT / page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target.read_text("utf-8")), (link, anchor)
+
+
+def test_the_readme_and_the_site_list_every_page():
+    site = (ROOT / "mkdocs.yml").read_text("utf-8")
+    assert [page for page in PAGES if page not in site] == []
+    assert [page for page in PAGES if page.startswith("docs/") and page not in PAGES["README.md"]] == []
