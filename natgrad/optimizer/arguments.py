@@ -1,14 +1,17 @@
 """What users pass to an optimizer's `init` and `update`, checked and put in the form that a step takes."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from natgrad import ewc
-from natgrad.checks import PyTree, known
+from natgrad.checks import PyTree, is_float, known
 from natgrad.model import Batch, Model, Objective, rebuilt
 from natgrad.operators.space import Leaves, Space
 
@@ -61,9 +64,33 @@ def own_part(model: Objective, params: PyTree, whole: PyTree, data: Any) -> tupl
     return rebuilt(model, data, restricted)
 
 
+def own_function(value_fn: Any, whole: PyTree, extras: dict[str, Any]) -> Callable[[PyTree], Array]:
+    """`value_fn` of parameters that may have holes. As in optax, it gets the `extras` that it names."""
+    if not callable(value_fn):
+        raise TypeError(f"value_fn must be a function of the parameters; got {type(value_fn).__name__}.")
+    names = list(inspect.signature(value_fn).parameters.values())[1:]
+    bound = getattr(value_fn, "keywords", {})  # of a functools.partial
+    wanted = {p.name: extras[p.name] for p in names if p.name in extras and p.name not in bound}
+
+    def function(params: PyTree) -> Array:
+        if _has_holes(params):
+            params = jax.tree.map(lambda x, y: y if _is_hole(x) else x, params, whole, is_leaf=_is_hole)
+        value = value_fn(params, **wanted)
+        if not (is_float(value) and jnp.ndim(value) == 0):
+            raise TypeError(
+                f"value_fn must return one float, with no aux; got {jax.tree.map(jax.typeof, value)}."
+            )
+        return value
+
+    return function
+
+
+def _is_hole(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
 def _has_holes(params: PyTree) -> bool:
-    nodes = jax.tree.leaves(params, is_leaf=lambda x: isinstance(x, optax.MaskedNode))
-    return any(isinstance(node, optax.MaskedNode) for node in nodes)
+    return any(map(_is_hole, jax.tree.leaves(params, is_leaf=_is_hole)))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """The exact natural gradient of a batch, by whichever of three methods is cheapest."""
 
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,27 +17,42 @@ from natgrad.model import row_count
 from natgrad.operators.base import precise
 from natgrad.operators.space import Leaves, ravel
 from natgrad.optimizer.inverses import shifted_cholesky
+from natgrad.optimizer.policy import POLICY
 from natgrad.optimizer.problem import Problem
 from natgrad.optimizer.tangent import Tangent, divisor, summed
 
-_MAX_SIDE, _MAX_ENTRIES, _CG_STEPS = 2048, 2**27, 200
-
-
 _Solve = Callable[[Array], Array]
+_CG_DIGITS = 0.6  # conjugate gradients stop when this share of the type's digits is right
 
 
-@precise
-def exact_inverse(problem: Problem, damping: Array) -> Callable[[Leaves], Leaves]:
-    """The map v ↦ (F + penalty's curvature + damping·I)⁻¹·v. Its calls share one factorisation."""
-    n, m = problem.space.size, sum(math.prod(part.outputs.shape) for part in problem.parts)
-    passes = max(math.prod(part.examples.trace.output.shape) for part in problem.parts)
-    method = _conjugate_gradients
-    if m < n and m <= _MAX_SIDE and m * n <= _MAX_ENTRIES and problem.hessian is None:
-        method = _sample_space
-    elif n <= _MAX_SIDE and passes <= 2 * _CG_STEPS:
-        method = _parameter_space
-    solve = method(problem, damping)
-    return precise(lambda v: problem.space.unravel(solve(ravel(v))))
+@dataclass(frozen=True)
+class ExactDirection:
+    """(F + penalty's curvature + damping·I)⁻¹·g for the batch's own F. So it keeps no state."""
+
+    problem: Problem
+    damping: Array
+
+    def init(self) -> tuple[()]:
+        return ()
+
+    def refresh(self, state: tuple[()], due: Any) -> tuple[()]:
+        return state
+
+    @precise
+    def apply(self, state: tuple[()], gradient: Leaves) -> Leaves:
+        return self.problem.space.unravel(self._solve(ravel(gradient)))
+
+    @functools.cached_property
+    def _solve(self) -> _Solve:
+        """All calls of `apply` in one update share its factorisation."""
+        problem = self.problem
+        n, m = problem.space.size, sum(math.prod(part.outputs.shape) for part in problem.parts)
+        passes = max(math.prod(part.examples.trace.output.shape) for part in problem.parts)
+        if m < n and m <= POLICY.max_side and m * n <= POLICY.max_entries and problem.hessian is None:
+            return _sample_space(problem, self.damping)
+        if n <= POLICY.max_side and passes <= 2 * POLICY.cg_steps:
+            return _parameter_space(problem, self.damping)
+        return _conjugate_gradients(problem, self.damping)
 
 
 def _parameter_space(problem: Problem, damping: Array) -> _Solve:
@@ -52,7 +70,10 @@ def _sample_space(problem: Problem, damping: Array) -> _Solve:
     root = jnp.concatenate([_root(part) for part in problem.parts])
     gram = root @ root.T
     # The subtraction below cancels, and leaves a relative error of eps·|F| / d.
-    floor = 100 * jnp.finfo(gram.dtype).eps * jnp.trace(gram) + jnp.finfo(gram.dtype).tiny ** 0.25
+    floor = (
+        POLICY.rounding_margin * jnp.finfo(gram.dtype).eps * jnp.trace(gram)
+        + jnp.finfo(gram.dtype).tiny ** 0.25
+    )
     lower, shift = shifted_cholesky(gram, jnp.maximum(damping, floor))
     return lambda v: (v - cho_solve((lower, True), root @ v) @ root) / shift
 
@@ -80,4 +101,6 @@ def _conjugate_gradients(problem: Problem, damping: Array) -> _Solve:
             + damping * x
         )
 
-    return lambda v: cg(product, v, tol=float(jnp.finfo(v.dtype).eps) ** 0.6, maxiter=_CG_STEPS)[0]
+    return lambda v: cg(product, v, tol=float(jnp.finfo(v.dtype).eps) ** _CG_DIGITS, maxiter=POLICY.cg_steps)[
+        0
+    ]

@@ -1,4 +1,4 @@
-"""Damped inverses of Kronecker factors, by a Cholesky factorisation that rounding cannot defeat."""
+"""Inverses of many factors at once, by a Cholesky factorisation that rounding cannot defeat."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,73 +9,52 @@ import numpy as np
 from jax import Array
 
 from natgrad import sharding
-from natgrad.checks import Scalar
-from natgrad.operators.blocks import Pair, each_matrix, times, trace_of
+from natgrad.operators.blocks import each_matrix, times
+from natgrad.operators.space import ravel
+
+_MAX_TRIES = 8  # of a factorisation, with ten times the shift each
+# Each stack costs time to compile. A factor joins that of a larger one if padding it costs little to run.
+_PADDING, _SMALL = 1.1, 130
 
 
-def damped_inverses(pairs: Sequence[Pair], damping: Array, tilt: Scalar, mesh: Any) -> tuple[Pair, ...]:
-    """(A + π·√d·I)⁻¹ and (G + √d/π·I)⁻¹, where (π·tilt)² is the ratio of the factors' mean eigenvalues.
+def diagonals(factors: Sequence[Array]) -> Array:
+    """Of every group of every factor, in one vector. Slices compile into one kernel, unlike gathers."""
+    return ravel([x if x.ndim == 2 else x.reshape(len(x), -1)[:, :: x.shape[1] + 1] for x in factors])
 
-    The factors are scaled to a mean eigenvalue of 1 first, so that the block is s·A ⊗ G, and their dampings
-    are √(d/s) over and times `tilt`. Factors of about one size are padded, stacked and inverted together,
-    each device of the mesh taking its share.
+
+def mean_eigenvalues(factors: Sequence[Array]) -> Array:
+    """Of every group of every factor, in one vector."""
+    sizes = np.concatenate([[x.shape[1]] * len(x) for x in factors])
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    traces = jax.ops.segment_sum(diagonals(factors), groups, len(sizes), indices_are_sorted=True)
+    return traces / sizes.astype(traces.dtype)
+
+
+def shifted_inverses(factors: Sequence[Array], scales: Array, shifts: Array, mesh: Any) -> list[Array]:
+    """(scale·X + shift·I)⁻¹ for each group X of each factor. The numbers run as in `mean_eigenvalues`.
+
+    Factors of about one size are padded, stacked and inverted together, each device taking its share.
     """
-    factors = [pair[side] for side in (0, 1) for pair in pairs]
-    if not factors:
-        return ()
-    ends = np.cumsum([len(factor) for factor in factors])
-    places = [np.arange(end - len(factor), end) for end, factor in zip(ends, factors, strict=True)]
-    buckets = _buckets(factors)
-    stacks = [jnp.concatenate([_resized(factors[i], factors[b[0]].shape[1]) for i in b]) for b in buckets]
-    rows = [np.concatenate([places[i] for i in bucket]) for bucket in buckets]
-
-    traces = jnp.concatenate([trace_of(stack) for stack in stacks])[np.argsort(np.concatenate(rows))]
-    means = traces / np.concatenate([[factor.shape[1]] * len(factor) for factor in factors]).astype(
-        traces.dtype
-    )
-    info = jnp.finfo(means.dtype)
-    sizes = jnp.maximum(
-        means * jnp.roll(means, len(means) // 2), jnp.maximum(info.eps**2 * damping, info.tiny**0.25)
-    )
-    tilts = jnp.repeat(jnp.array([1 / tilt, tilt], means.dtype), len(means) // 2)
-    shifts = jnp.maximum(tilts * jnp.sqrt(damping / sizes), 100 * info.eps)
-    units = 1 / jnp.where(means > info.tiny, means, jnp.inf)
-
+    groups = np.split(np.arange(len(scales)), np.cumsum([len(factor) for factor in factors])[:-1])
     inverses = {}
-    for bucket, stack, row in zip(buckets, stacks, rows, strict=True):
-        stack = times(units[row], stack)
-        stack = (
-            sharding.divided(_shifted_inverses, mesh, stack, shifts[row])
-            if stack.ndim == 3
-            else 1 / (stack + shifts[row][:, None])
-        )
-        stack = times(sizes[row] ** -0.5, stack)
-        for i in bucket:
+    for members in _stacks(factors):
+        stack = jnp.concatenate([_padded(factors[i], factors[members[0]].shape[1]) for i in members])
+        own = np.concatenate([groups[i] for i in members])
+        if stack.ndim == 2:
+            stack = 1 / (times(scales[own], stack) + shifts[own][:, None])
+        else:
+            stack = sharding.divided(_inverses, mesh, times(scales[own], stack), shifts[own])
+        for i in members:
             inverses[i], stack = stack[tuple(map(slice, factors[i].shape))], stack[len(factors[i]) :]
-    return tuple((inverses[i], inverses[i + len(pairs)]) for i in range(len(pairs)))
-
-
-def _buckets(factors: Sequence[Array]) -> list[list[int]]:
-    """Indices of factors of one form and about one size, the largest first."""
-    buckets: list[list[int]] = []
-    for i in sorted(range(len(factors)), key=lambda i: (factors[i].ndim, factors[i].shape[1]), reverse=True):
-        largest = factors[buckets[-1][0]] if buckets else None
-        if (
-            largest is None
-            or largest.ndim != factors[i].ndim
-            or largest.shape[1] > max(1.1 * factors[i].shape[1], 100)
-        ):
-            buckets.append([])
-        buckets[-1].append(i)
-    return buckets
-
-
-def _resized(factor: Array, size: int) -> Array:
-    return jnp.pad(factor, [(0, 0)] + [(0, size - factor.shape[1])] * (factor.ndim - 1))
+    return [inverses[i] for i in range(len(factors))]
 
 
 def shifted_cholesky(matrix: Array, shift: Array) -> tuple[Array, Array]:
     """The Cholesky factor of matrix + shift·I, and the shift, which grows until rounding lets that exist."""
+
+    def failed(carry: tuple[Array, Array, Array]) -> Array:
+        tries, lower, _ = carry
+        return ~jnp.isfinite(lower[-1, -1]) & (tries < _MAX_TRIES)
 
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         tries, _, shift = carry
@@ -83,14 +62,32 @@ def shifted_cholesky(matrix: Array, shift: Array) -> tuple[Array, Array]:
         shifted = matrix + shift * jnp.eye(len(matrix), dtype=matrix.dtype)
         return tries + 1, jnp.linalg.cholesky(shifted, symmetrize_input=False), shift
 
-    start = (jnp.int32(0), jnp.full_like(matrix, jnp.nan), shift)
-    return jax.lax.while_loop(lambda c: ~jnp.isfinite(c[1][-1, -1]) & (c[0] < 8), attempt, start)[1:]
+    return jax.lax.while_loop(failed, attempt, (jnp.int32(0), jnp.full_like(matrix, jnp.nan), shift))[1:]
 
 
-def _shifted_inverses(matrices: Array, shifts: Array) -> Array:
+def _inverses(matrices: Array, shifts: Array) -> Array:
     def inverse(matrix: Array, shift: Array) -> Array:
+        """L⁻ᵀ·L⁻¹, for the Cholesky factor L."""
         identity = jnp.eye(len(matrix), dtype=matrix.dtype)
         half = jax.scipy.linalg.solve_triangular(shifted_cholesky(matrix, shift)[0], identity, lower=True)
         return half.T @ half
 
     return each_matrix(inverse, matrices, shifts)
+
+
+def _stacks(factors: Sequence[Array]) -> list[list[int]]:
+    """Indices of factors of one form and about one size, the largest first."""
+
+    def joins(factor: Array, largest: Array) -> bool:
+        return factor.ndim == largest.ndim and largest.shape[1] <= max(_PADDING * factor.shape[1], _SMALL)
+
+    stacks: list[list[int]] = []
+    for i in sorted(range(len(factors)), key=lambda i: (factors[i].ndim, factors[i].shape[1]), reverse=True):
+        if not (stacks and joins(factors[i], factors[stacks[-1][0]])):
+            stacks.append([])
+        stacks[-1].append(i)
+    return stacks
+
+
+def _padded(factor: Array, size: int) -> Array:
+    return jnp.pad(factor, [(0, 0)] + [(0, size - factor.shape[1])] * (factor.ndim - 1))

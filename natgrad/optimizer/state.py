@@ -1,11 +1,20 @@
 """The optimizer's state: tuples of plain arrays, which Flax's serialization and orbax both accept."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from natgrad.checks import Scalar
+from natgrad.operators.blocks import Spectrum
+from natgrad.optimizer.blocks import Blocks
+from natgrad.optimizer.damping import DampingState
+from natgrad.optimizer.directions import DiagonalState, EigenbasisState, KroneckerState
+from natgrad.optimizer.length import LengthState
+
+EXACT_STRUCTURES = ("dense", "implicit")
 VERSION = 1
 
 
@@ -33,26 +42,119 @@ class Diagnostics(NamedTuple):
     rejected: Array
 
 
+class Curvature(NamedTuple):
+    """The state of an approximate direction, as it is stored."""
+
+    factors: Any
+    spectra: Any
+    diagonal: Any
+    inverses: Any  # under "ekfac", the penalty's spectra
+    penalty_diagonal: Any
+
+
 class State(NamedTuple):
-    """Users store this in checkpoints. A change of its layout takes a new `version` and a migration."""
+    """What `natural_gradient` and `scale_by_fisher` store: version 1's layout, names included.
+
+    Users restore it straight into `tx.init(params)`, where no migration can run. So the layout stays, and an
+    update works on `unpacked(state)`.
+    """
 
     version: Array
     step: Array
     curvature: Any
-    previous: Any  # the last step, before `learning_rate`
-    reach: Array  # shortens the step after a rejection, where the damping is fixed
-    stiffness: Array  # previousᵀ·P·previous, for the penalty's curvature P
-    fingerprint: Array  # of the penalty that the inverses hold
-    diagnostics: Diagnostics
+    previous: Any
+    reach: Array  # LengthState.step_scale
+    stiffness: Array  # LengthState.penalty_curvature
+    fingerprint: Array
+    diagnostics: Diagnostics  # also holds the DampingState and the counts
 
 
-def initial_state(curvature: Any, previous: Any, damping: Any, dtype: Any) -> State:
-    def zeros(count: int, dtype: Any) -> list[Array]:
-        return [jnp.zeros((), dtype) for _ in range(count)]  # separate buffers, so that they can be donated
+class Counts(NamedTuple):
+    steps: Array  # what schedules read
+    skipped: Array
+    rejected: Array
 
-    report = Diagnostics(jnp.array(damping, dtype), *zeros(5, dtype), *zeros(2, jnp.int32))
-    reach, (stiffness, fingerprint) = jnp.ones((), dtype), zeros(2, dtype)
-    return State(jnp.int32(VERSION), jnp.int32(0), curvature, previous, reach, stiffness, fingerprint, report)
+
+class Parts(NamedTuple):
+    """The state of each part of an update."""
+
+    version: Array
+    counts: Counts
+    direction: Any
+    fingerprint: Array  # of the penalty that the direction and the length last saw
+    damping: DampingState
+    length: LengthState
+
+
+class Report(NamedTuple):
+    """The diagnostics that no later update reads."""
+
+    rate: Array
+    momentum: Array
+    step_norm: Array
+    kl: Array
+
+
+def unpacked(state: State, structure: str) -> Parts:
+    stored = state.diagnostics
+    return Parts(
+        state.version,
+        Counts(state.step, stored.skipped, stored.rejected),
+        _direction_state(state.curvature, structure),
+        state.fingerprint,
+        DampingState(stored.damping, stored.reduction_ratio),
+        LengthState(list(state.previous), state.reach, state.stiffness),
+    )
+
+
+def packed(parts: Parts, report: Report) -> State:
+    version, counts, direction, fingerprint, damping, length = parts
+    stored = Diagnostics(damping.value, *report, damping.ratio, counts.skipped, counts.rejected)
+    return State(
+        version,
+        counts.steps,
+        _curvature(direction),
+        tuple(length.previous),
+        length.step_scale,
+        length.penalty_curvature,
+        fingerprint,
+        stored,
+    )
+
+
+def _direction_state(stored: Any, structure: str) -> Any:
+    if structure in EXACT_STRUCTURES:
+        return ()
+    shared = Blocks(stored.factors, stored.diagonal), stored.penalty_diagonal
+    if structure == "ekfac":
+        return EigenbasisState(*shared, tuple(Spectrum(*x) for x in stored.spectra), stored.inverses)
+    return KroneckerState(*shared, stored.inverses) if structure == "kfac" else DiagonalState(*shared)
+
+
+def _curvature(direction: Any) -> Any:
+    match direction:
+        case DiagonalState((factors, diagonal), penalty):
+            return Curvature(factors, (), diagonal, (), penalty)
+        case KroneckerState((factors, diagonal), penalty, inverses):
+            return Curvature(factors, (), diagonal, inverses, penalty)
+        case EigenbasisState((factors, diagonal), penalty, spectra, penalty_spectra):
+            return Curvature(factors, tuple(map(tuple, spectra)), diagonal, penalty_spectra, penalty)
+    return ()
+
+
+def initial_state(direction: Any, previous: Sequence[Array], damping: Scalar, dtype: Any) -> State:
+    def zero(dtype: Any = dtype) -> Array:
+        return jnp.zeros((), dtype)  # separate buffers, so that they can be donated
+
+    parts = Parts(
+        jnp.int32(VERSION),
+        Counts(zero(jnp.int32), zero(jnp.int32), zero(jnp.int32)),
+        direction,
+        zero(),
+        DampingState(jnp.array(damping, dtype), zero()),
+        LengthState(list(previous), jnp.ones((), dtype), zero()),
+    )
+    return packed(parts, Report(zero(), zero(), zero(), zero()))
 
 
 def diagnostics(state: Any) -> Diagnostics:

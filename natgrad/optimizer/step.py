@@ -1,175 +1,246 @@
-"""The step's length and momentum, from a quadratic model of the objective with the batch's exact Fisher."""
+"""The update of `natural_gradient`: propose a step, measure what it does, and judge it.
 
-import math
+Proposing and judging compile apart, so that a user's `value_fn` can run between them. A new closure at each
+call then compiles nothing anew.
+"""
+
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.estimation.in_step import TracedPart
-from natgrad.model import Batch, map_rows, row_count, weighted_mean
-from natgrad.operators.space import Leaves, inner
-from natgrad.optimizer.problem import LARGE_BATCH, Problem
-from natgrad.optimizer.tangent import Tangent, summed
-
-_OUTPUT_CAP = 0.5  # on the root-mean-square change of the outputs
-_MAX_MOMENTUM = 0.9
-# The products take a quarter of the batch, where that is worth it and leaves enough terms.
-_THINNING, _MIN_ROWS = 4, 16
-
-
-class Step(NamedTuple):
-    """δ = rate·direction + momentum·previous, with what the quadratic model knows about it."""
-
-    delta: Leaves
-    rate: Array
-    momentum: Array
-    changes: list[Array]  # J·δ, for each part
-    kl: Array  # ½·δᵀFδ
-    norm: Array
-    stiffness: Array  # δᵀPδ, for the penalty's curvature P
-    known: Array  # the part of the objective's change that is not the loss's curvature
-    predicted: Array
+from natgrad.branching import when
+from natgrad.checks import PyTree, is_float
+from natgrad.model import parts_of
+from natgrad.operators.space import Leaves, Space, inner
+from natgrad.optimizer import length
+from natgrad.optimizer.damping import (
+    Automatic,
+    DampingState,
+    Departure,
+    adjusted,
+    reduction_ratio,
+    rounding_of,
+    unit_of,
+)
+from natgrad.optimizer.length import Alignment, LengthState
+from natgrad.optimizer.policy import POLICY
+from natgrad.optimizer.problem import Problem
+from natgrad.optimizer.quadratic import Plane, QuadraticModel, form
+from natgrad.optimizer.state import Parts, Report
+from natgrad.optimizer.update import Hyperparameters, Inputs, Layout, finished, refreshed
+from natgrad.sharding import automatically
 
 
-class QuadraticModel:
-    """m(δ) = gᵀδ + ½·δᵀ(F + P + (weight decay + damping)·I)δ, on the plane of two directions."""
+class _Choice(NamedTuple):
+    """A point of the plane."""
 
-    def __init__(self, problem: Problem, step: Array, exact: bool) -> None:
-        self.problem = problem
-        self.tangents = [
-            Tangent(part, _thinned(problem, part, step) if problem.capped and not exact else part.batch)
-            for part in problem.parts
-        ]
-        ramp = jnp.clip((step - 30) / 60, 0, 1).astype(problem.dtype)
-        self.sacrifice = 0.0 if exact else jnp.where(problem.bold, ramp / 2, 0)
+    c: Array
+    predicted: Array  # m there
+    allowed: Array  # the share of m's minimiser that `length` allowed
+    share: Array  # the share that the limits left
 
-    def step(
-        self,
-        gradient: Leaves,
-        direction: Leaves,
-        previous: Leaves,
-        previous_stiffness: Array,
-        damping: Array,
-        *,
-        rate: Array | None,
-        momentum: Array | None,
-        max_kl: Array | None,
-        reach: Array,
-    ) -> Step:
-        """Minimise m over whichever of rate and momentum is None, then shorten the step to its limits."""
-        problem, dtype = self.problem, self.problem.dtype
-        basis = (direction, previous)
-        changes = [[t.push(v) for v in basis] for t in self.tangents]
-        fishers = [_gram([[t.whitened(x)] for x in xs]) for t, xs in zip(self.tangents, changes, strict=True)]
-        fisher = sum(fishers[1:], fishers[0])
-        pulled = [] if problem.hessian is None else [problem.penalty_product(direction)]
-        products = _gram([problem.packed(v) for v in (*basis, gradient, *pulled)])
-        lengths, slope = products[:2, :2], products[2, :2]
-        penalty = (
-            jnp.array([products[3, :2], [products[3, 1], previous_stiffness]])
-            if pulled
-            else jnp.zeros_like(lengths)
+
+class _Trial(NamedTuple):
+    """The numbers that judging a proposed step takes."""
+
+    healthy: Array
+    fingerprint: Array
+    damping: Automatic
+    alignment: Alignment
+    choice: _Choice
+    report: Report  # before `learning_rate`
+    penalty_curvature: Array
+    known: Array  # the objective's change, but for the departure
+    measured: Array
+    departure: Departure
+
+
+def natural_step(
+    layout: Layout, inputs: Inputs, parts: Parts, value_fn: Callable[[PyTree], Array] | None
+) -> tuple[PyTree, Parts, Report]:
+    if any(part.batch.targets is None for part in parts_of(inputs.model, inputs.data)):
+        raise ValueError(
+            "natural_gradient measures the loss, so it needs targets: batch=Batch(inputs, targets)."
         )
-        hessian = fisher + penalty + (problem.weight_decay + damping) * lengths
-        c = _coefficients(hessian, slope, rate, momentum, self.sacrifice)
-
-        limits = [jnp.ones((), dtype)]
-        for tangent, (first, second), own in zip(self.tangents, changes, fishers, strict=True):
-            units, weights = tangent.likelihood.output_units, tangent.batch.weights
-            if rate is not None or units == "targets":
-                continue
-            # A confidently wrong example has a large gradient and no curvature, so m would trust any step.
-            squares = (c[0] * first + c[1] * second) ** 2
-            total = weighted_mean(squares, weights).astype(dtype)
-            if units == "mixed":
-                total = jnp.maximum(c @ own @ c, 0)  # the mean in units of its predicted scale
-            entries = math.prod(squares.shape[1 if weights is None else weights.ndim :])
-            limits.append(_OUTPUT_CAP * (total / entries) ** -0.5)
-        if max_kl is not None:
-            limits.append(jnp.sqrt(2 * max_kl / jnp.maximum(c @ fisher @ c, jnp.finfo(dtype).tiny)))
-        c *= reach * jnp.array(limits).min()
-        return Step(
-            delta=[c[0] * x + c[1] * y for x, y in zip(*basis, strict=True)],
-            rate=c[0],
-            momentum=c[1],
-            changes=[(c[0] * x + c[1] * y).astype(x.dtype) for x, y in changes],
-            kl=c @ fisher @ c / 2,
-            norm=jnp.sqrt(jnp.maximum(c @ lengths @ c, 0)),
-            stiffness=c @ penalty @ c,
-            known=c @ slope + c @ (penalty + problem.weight_decay * lengths) @ c / 2,
-            predicted=c @ slope + c @ hessian @ c / 2,
-        )
-
-    def straightened(self, step: Step, gradient: Leaves, inverse: Callable[[Leaves], Leaves]) -> Step:
-        """`step`, bent so that the outputs move as m assumed: geodesic acceleration (Transtrum and Sethna).
-
-        The outputs miss their tangent by e, and the correction −F⁻¹·JᵀH·e takes that back. One that is
-        longer than the step itself is no correction, and is dropped.
-        """
-        problem, pairs = self.problem, zip(self.tangents, step.changes, strict=True)
-        bend = inverse(summed([t.pull(t.after(step.delta) - t.outputs - change) for t, change in pairs]))
-        small = inner(problem.packed(bend), problem.packed(bend)) < step.norm**2
-        delta = [x - jnp.where(small, y, 0) for x, y in zip(step.delta, bend, strict=True)]
-        zero, one = jnp.zeros_like(step.rate), jnp.ones_like(step.rate)
-        bent = self.step(gradient, delta, delta, zero, zero, rate=one, momentum=zero, max_kl=None, reach=one)
-        return bent._replace(rate=step.rate, momentum=step.momentum, predicted=step.predicted)
-
-    def reduction_ratio(self, step: Step) -> tuple[Array, Array]:
-        """The objective's actual change over the predicted one, and whether a fall was predicted.
-
-        Only the loss's departure from its tangent is measured. So whatever else the user's gradient holds
-        (weight decay, other micro-batches) counts as a linear term. A step too small for rounding to show
-        counts as a success, or a high damping would keep every later step as small.
-        """
-        actual, rounding = step.known, jnp.zeros_like(step.known)
-        for part, tangent, change in zip(self.problem.parts, self.tangents, step.changes, strict=True):
-            before, slope = jax.value_and_grad(tangent.loss)(tangent.outputs)
-            after = tangent.loss(tangent.after(step.delta))
-            actual += (after - before - (slope * change).sum()).astype(actual.dtype)
-            rounding += max(16 * float(jnp.finfo(before.dtype).eps), part.examples.eps / 16) * jnp.abs(before)
-        hidden = jnp.maximum(jnp.abs(actual), -step.predicted) <= rounding
-        ratio = jnp.nan_to_num(actual / step.predicted, nan=-1.0).clip(-1e3, 1e3)
-        return jnp.where(hidden & jnp.isfinite(rounding), 1, ratio), step.predicted < 0
+    step, parts, trial = _proposal(layout, value_fn is None, inputs, parts)
+    if value_fn is not None:
+        trial = trial._replace(measured=jnp.array(True), departure=_departure(value_fn, inputs, step))
+    return _verdict(layout, inputs._replace(data=None, penalty=None), step, parts, trial)
 
 
-def _gram(vectors: list[Leaves]) -> Array:
-    """The inner products of each vector with the first two."""
-    firsts, seconds = ([inner(v, other) for v in vectors[i:]] for i, other in enumerate(vectors[:2]))
-    return jnp.array([firsts, [firsts[1], *seconds]]).T
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _proposal(layout: Layout, measure: bool, inputs: Inputs, parts: Parts) -> tuple[Leaves, Parts, _Trial]:
+    return automatically(
+        functools.partial(_propose, layout, measure), inputs, parts, like=(inputs.grads, parts)
+    )
 
 
-def _coefficients(hessian: Array, slope: Array, rate: Any, momentum: Any, sacrifice: Array | float) -> Array:
-    """The c that minimises slopeᵀc + ½·cᵀ·hessian·c, with each entry that is given held fixed.
-
-    One batch cannot see what momentum gains on the others, so the minimiser has next to none. Where both
-    entries are free, momentum therefore rises until the share `sacrifice` of the reduction is lost.
-    """
-    scale = jnp.where(jnp.diag(hessian) > 0, jnp.diag(hessian), jnp.inf) ** -0.5
-    if rate is None and momentum is None:
-        cosine, b = hessian[0, 1] * scale[0] * scale[1], slope * scale
-        sine2 = 1 - cosine**2
-        best = scale[1] * (cosine * b[0] - b[1]) / sine2
-        reduction = b[0] ** 2 + (cosine * b[0] - b[1]) ** 2 / sine2  # twice over
-        raised = jnp.minimum(best + scale[1] * jnp.sqrt(sacrifice * reduction / sine2), _MAX_MOMENTUM)
-        momentum = jnp.where(sine2 > jnp.finfo(hessian.dtype).eps ** 0.5, jnp.maximum(best, raised), 0)
-    if momentum is None:
-        momentum = -(slope[1] + hessian[0, 1] * rate) * scale[1] ** 2
-    if rate is None:
-        rate = -(slope[0] + hessian[0, 1] * momentum) * scale[0] * scale[0]
-    return jnp.array([rate, momentum], hessian.dtype)
+@functools.partial(jax.jit, static_argnums=0)
+def _verdict(
+    layout: Layout, inputs: Inputs, step: Leaves, parts: Parts, trial: _Trial
+) -> tuple[PyTree, Parts, Report]:
+    return automatically(
+        functools.partial(_judge, layout), inputs, step, parts, trial, like=(inputs.grads, parts)
+    )
 
 
-def _thinned(problem: Problem, part: TracedPart, step: Array) -> Batch:
-    """Every k-th row of the batch, from an offset that moves with the step."""
-    batch, n, k = part.batch, row_count(part.batch), _THINNING
-    large = max(n, math.prod(part.outputs.shape[:-1])) >= LARGE_BATCH and n >= _MIN_ROWS and problem.large
-    if not (large and part.separate and n % k == 0):
-        return batch
-    offset = step % k
-    if batch.weights is not None:  # pass over any part that holds only padding
-        totals = jnp.moveaxis(batch.weights.reshape(n // k, k, -1), 1, 0).reshape(k, -1).sum(1)
-        offset = jnp.where(2 * k * totals[offset] >= totals.sum(), offset, totals.argmax())
-    return map_rows(lambda x: x.reshape(n // k, k, *x.shape[1:])[:, offset], batch)
+def _propose(layout: Layout, measure: bool, inputs: Inputs, parts: Parts) -> tuple[Leaves, Parts, _Trial]:
+    problem = inputs.problem(layout)
+    given, steps, dtype = inputs.given.cast(problem.dtype), parts.counts.steps, problem.dtype
+    # Compiled together with the user's gradient of the same loss, this one costs nothing.
+    own = problem.flatten(jax.grad(inputs.model.loss, allow_int=True)(inputs.params, inputs.data))
+    users = problem.flatten(inputs.grads)
+    overlap = problem.products([users, own], [users, own])
+    alignment = Alignment.of(overlap[0, 0], overlap[0, 1], overlap[1, 1])
+    healthy = problem.fisher.valid & jnp.isfinite(overlap[0, 0] + problem.fingerprint)
+
+    gradient = problem.gradient(users)
+    model = QuadraticModel(problem, gradient)
+    # A raised momentum and a tilted damping amplify a small batch's noise, and forget more under a penalty.
+    large_batch = problem.has_large_batch() & ~problem.penalised & (not layout.exact)
+    automatic = _automatic_damping(layout, model, parts.damping.value, large_batch)
+    damping, options = given.damping, {}
+    if damping is None:
+        damping = automatic.value * automatic.unit
+        options = {
+            "tilt": jnp.where(large_batch, POLICY.tilt, 1.0),
+            "follows_inputs": problem.large_classifier,
+        }
+    direction = layout.direction(problem, damping + problem.weight_decay, **options)
+    parts = refreshed(direction, problem, parts, given.damping, healthy)
+    inverse = functools.partial(direction.apply, parts.direction)
+
+    plane = model.plane(
+        [-x for x in inverse(gradient)], parts.length.previous, _penalty_curvature(problem, parts)
+    )
+    sacrifice = jnp.where(large_batch, length.sacrifice_at(steps), 0).astype(dtype)
+    choice = _choose(model, plane, damping, given, alignment, parts.length.step_scale, sacrifice)
+    c = choice.c
+    if layout.exact and all(x is None for x in (given.damping, given.rate, given.momentum, given.max_kl)):
+        plane = model.plane(model.straightened(plane.step(c), plane.output_changes(c), inverse))
+        c = jnp.ones(1, dtype)
+    step = plane.step(c)
+
+    def departure(_: Departure) -> Departure:
+        return Departure(*(alignment.multiple * x for x in model.departure(step, plane.output_changes(c))))
+
+    # Measuring costs a forward pass. Do it when the damping is due, or if nothing else guards the step.
+    measured = (steps % layout.rule.period == 0) | (parts.damping.ratio < 0)
+    found = Departure(jnp.zeros((), dtype), jnp.zeros((), dtype))
+    if measure and (layout.rule.period == 1 or not problem.capped):
+        measured, found = jnp.array(True), departure(found)
+    elif measure:
+        found = when(measured, departure, found)
+    squared, curvature = jnp.maximum(form(plane.lengths, c), 0), form(plane.penalty, c)
+    known = (c * plane.slope).sum() + (curvature + problem.weight_decay * squared) / 2
+    report = Report(choice.c[0], choice.c[1], jnp.sqrt(squared), form(plane.fisher, c) / 2)
+    return (
+        step,
+        parts,
+        _Trial(
+            healthy,
+            problem.fingerprint,
+            automatic,
+            alignment,
+            choice,
+            report,
+            curvature,
+            known,
+            measured,
+            found,
+        ),
+    )
+
+
+def _automatic_damping(layout: Layout, model: QuadraticModel, stored: Array, large_batch: Array) -> Automatic:
+    floor, unit = jnp.zeros_like(stored), jnp.ones_like(stored)
+    if model.problem.large_classifier and not layout.exact:
+        floor = jnp.where(large_batch, floor, POLICY.classifier_floor)
+    if model.problem.capped and not layout.exact:
+        unit = unit_of(jnp.stack([tangent.spread for tangent in model.tangents]).max())
+    return Automatic(jnp.maximum(stored, floor), floor, unit)
+
+
+def _penalty_curvature(problem: Problem, parts: Parts) -> Array | None:
+    """previousᵀ·P·previous, which the last step left unless the penalty has changed since."""
+    if problem.hessian is None:
+        return None
+    previous, changed = parts.length.previous, problem.fingerprint != parts.fingerprint
+
+    def anew(_: Array) -> Array:
+        return problem.products([previous], [problem.penalty_product(previous)])[0, 0]
+
+    return when(changed, anew, parts.length.penalty_curvature)
+
+
+def _choose(
+    model: QuadraticModel,
+    plane: Plane,
+    damping: Array,
+    given: Hyperparameters,
+    alignment: Alignment,
+    step_scale: Array,
+    sacrifice: Array,
+) -> _Choice:
+    """Minimise m over whichever of rate and momentum is not given, then shorten the step to its limits."""
+    hessian = alignment.multiple * (plane.fisher + damping * plane.lengths)
+    hessian += plane.penalty + model.problem.weight_decay * plane.lengths
+    c = length.minimiser(hessian, plane.slope, given.rate, given.momentum, sacrifice)
+    allowed = limit = jnp.ones((), c.dtype)
+    if given.max_kl is not None:
+        limit = jnp.sqrt(2 * given.max_kl / jnp.maximum(form(plane.fisher, c), jnp.finfo(c.dtype).tiny))
+    if given.rate is None:
+        limit = jnp.minimum(limit, model.output_limit(plane, c))
+        overshoot = jnp.where(hessian[1, 1] > 0, plane.slope[1] / hessian[1, 1], 0)
+        overshoot *= jnp.minimum(step_scale, limit)
+        allowed = length.allowed_share(step_scale, alignment, overshoot, given.learning_rate)
+    share = jnp.minimum(allowed, limit)
+    c *= share
+    return _Choice(c, (c * plane.slope).sum() + form(hessian, c) / 2, allowed, share)
+
+
+def _departure(value_fn: Callable[[PyTree], Array], inputs: Inputs, step: Leaves) -> Departure:
+    leaves, treedef = jax.tree.flatten(inputs.params)
+    moved = [
+        (jnp.asarray(x, dx.dtype) + dx).astype(jnp.result_type(x)) if is_float(x) else x
+        for x, dx in zip(leaves, step, strict=True)
+    ]
+    before, after = (jnp.asarray(value_fn(x)) for x in (inputs.params, jax.tree.unflatten(treedef, moved)))
+    dtype, eps = step[0].dtype, max(float(jnp.finfo(jnp.result_type(x)).eps) for x in leaves if is_float(x))
+    tangent = inner([g.astype(dtype) for g in Space.of(inputs.params).flatten(inputs.grads)], step)
+    return Departure((after - before).astype(dtype) - tangent, rounding_of(before, eps).astype(dtype))
+
+
+def _judge(
+    layout: Layout, inputs: Inputs, step: Leaves, parts: Parts, trial: _Trial
+) -> tuple[PyTree, Parts, Report]:
+    """Reject a step that raised the objective, and adjust the damping and the next step's length."""
+    given, choice = inputs.given.cast(parts.damping.value.dtype), trial.choice
+    measured = trial.measured & (choice.predicted < 0)
+    ratio = reduction_ratio(trial.known + trial.departure.value, choice.predicted, trial.departure.rounding)
+    rejected = measured & (ratio < 0) & (given.rate is None)
+
+    damping = given.damping
+    if damping is None:
+        used, due = trial.damping.value, measured & (parts.counts.steps % layout.rule.period == 0)
+        damping = jnp.maximum(adjusted(layout.rule, used, ratio, due, rejected), trial.damping.floor)
+        # The floor of one short batch, at the end of an epoch, must not outlast it.
+        damping *= jnp.where(trial.fingerprint != 0, 1, parts.damping.value / used)
+    # More damping mends a rejection only if it is automatic, and the fault lies with the loss.
+    shorten = rejected & (~trial.alignment.holds | (given.damping is not None))
+    scale = jnp.where(shorten, choice.share / POLICY.shortening, choice.allowed) / trial.alignment.multiple
+
+    taken = jnp.where(rejected, 0, 1).astype(damping.dtype)
+    new = parts._replace(
+        counts=parts.counts._replace(rejected=parts.counts.rejected + rejected.astype(jnp.int32)),
+        fingerprint=trial.fingerprint,
+        damping=DampingState(damping, jnp.where(measured, ratio, parts.damping.ratio)),
+        length=LengthState([taken * x for x in step], scale, taken * trial.penalty_curvature),
+    )
+    (rate, momentum, norm, kl), applied = trial.report, taken * given.learning_rate
+    report = Report(taken * rate, taken * momentum, applied * norm, applied**2 * kl)
+    return finished(inputs, [applied * x for x in step], parts, new, report, trial.healthy)

@@ -1,5 +1,7 @@
 """The objective's outputs as a linear function of the parameters, for products with its exact Fisher."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,6 +10,7 @@ from natgrad.estimation.estimators import output_product, transposed_root
 from natgrad.estimation.in_step import TracedPart
 from natgrad.model import Batch, information_weights, keep, output_loss, total_weight
 from natgrad.operators.space import Leaves, working_dtype
+from natgrad.optimizer.policy import POLICY
 from natgrad.optimizer.sampled_root import with_root
 from natgrad.tracing.derivatives import linearize
 
@@ -27,6 +30,22 @@ class Tangent:
         self.outputs, self._push = linearize(self._function, self._floats)
         self._weights = information_weights(self.likelihood, self.outputs, batch)
         self._count = divisor(batch, self.dtype)
+
+    @functools.cached_property
+    def spread(self) -> Array:
+        """The standard deviation of the outputs between terms, without padding and masked outputs."""
+        outputs, weights = self.outputs.astype(self.dtype), self.batch.weights
+        counts = jnp.abs(outputs) < POLICY.masked_output
+        if weights is not None:
+            counts &= jnp.expand_dims(weights != 0, range(weights.ndim, outputs.ndim))
+        width = outputs.shape[-1] if outputs.ndim > 1 else 1
+        counts, outputs = (
+            x.reshape(-1, width).astype(self.dtype) for x in (counts, jnp.where(counts, outputs, 0))
+        )
+        ones = jnp.ones(len(counts), self.dtype)  # products compile and run faster than sums
+        n = jnp.matmul(ones, counts, precision="highest")
+        means = jnp.matmul(ones, outputs, precision="highest") / jnp.maximum(n, 1)
+        return jnp.sqrt((counts * (outputs - means[None]) ** 2).sum() / jnp.maximum(n.sum(), 1))
 
     def after(self, step: Leaves) -> Array:
         """The outputs at θ + step."""

@@ -1,17 +1,23 @@
 """The optax transformations, and the checks of what users pass to them."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
+from jax import Array
 
 from natgrad.checks import PyTree, require_choice, require_count, require_scalar
 from natgrad.estimation.fisher import STRUCTURES
 from natgrad.estimation.plan import MAX_FACTOR_SIZE
-from natgrad.model import Data, Objective, as_data, parts_of, shapes_of
+from natgrad.model import Data, Objective, as_data, shapes_of
+from natgrad.operators.space import Space, working_dtype
 from natgrad.optimizer import arguments
-from natgrad.optimizer import update as compiled
-from natgrad.optimizer.state import VERSION, State
-from natgrad.optimizer.update import Method, Settings
+from natgrad.optimizer.state import VERSION, State, initial_state, packed, unpacked
+from natgrad.optimizer.step import natural_step
+from natgrad.optimizer.update import Hyperparameters, Inputs, Layout, initial_direction, precondition
+from natgrad.sharding import placed_like
 
 
 def natural_gradient(
@@ -31,10 +37,11 @@ def natural_gradient(
     """Natural gradient: δ = −rate·(F + damping·I)⁻¹·g + momentum·(the previous δ).
 
     Call `tx.update(grads, state, params, batch=batch)`. With `penalty=`, an `EWC` whose gradient is not in
-    `grads`, the update adds that gradient to g and the penalty's curvature to F.
+    `grads`, the update adds that gradient to g and the penalty's curvature to F. With `value_fn=`, the
+    function of the parameters whose gradient is `grads`, each step is judged by that and not by `model.loss`.
 
     Args:
-        model: The model whose loss the gradients are of.
+        model: The model whose loss the gradients are of. They may be summed or clipped, or hold other terms.
         batch: An example batch. Only its shapes are read.
         learning_rate: Multiplies the step that is applied, not the one remembered. Decay it to zero.
         structure: "kfac", "ekfac" or "diagonal"; "dense" and "implicit" both give the exact direction.
@@ -47,8 +54,9 @@ def natural_gradient(
         like: The whole parameter tree, under `optax.masked` or `optax.partition`. There `update` also
             takes `all_params=`.
     """
-    settings = Settings(learning_rate, damping, rate, momentum, max_kl, weight_decay)
-    return _transformation(model, batch, structure, max_factor_size, like, settings, direction_only=False)
+    decay = None if isinstance(weight_decay, int | float) and weight_decay == 0 else weight_decay
+    given = Hyperparameters(learning_rate, damping, rate, momentum, max_kl, decay)
+    return _transformation(model, batch, _layout(structure, max_factor_size), like, given, takes_steps=True)
 
 
 def scale_by_fisher(
@@ -68,34 +76,42 @@ def scale_by_fisher(
         raise ValueError(
             "scale_by_fisher takes no step, so it cannot adapt the damping. Pass a number or a schedule."
         )
-    return _transformation(
-        model, batch, structure, max_factor_size, like, Settings(damping=damping), direction_only=True
-    )
+    given = Hyperparameters(damping=damping)
+    return _transformation(model, batch, _layout(structure, max_factor_size), like, given, takes_steps=False)
+
+
+def _layout(structure: str, max_factor_size: int | None) -> Layout:
+    layout = Layout(structure, MAX_FACTOR_SIZE if max_factor_size is None else max_factor_size)
+    require_choice("structure", structure, STRUCTURES)
+    require_count("max_factor_size", layout.max_factor_size)
+    return layout
 
 
 def _transformation(
     model: Objective,
     example: Data,
-    structure: str,
-    max_factor_size: int | None,
+    layout: Layout,
     like: PyTree,
-    settings: Settings,
+    given: Hyperparameters,
     *,
-    direction_only: bool,
+    takes_steps: bool,
 ) -> optax.GradientTransformationExtraArgs:
-    require_choice("structure", structure, STRUCTURES)
-    method = Method(
-        structure, MAX_FACTOR_SIZE if max_factor_size is None else max_factor_size, direction_only
-    )
-    require_count("max_factor_size", method.max_factor_size)
-    for name, value in settings._asdict().items():
+    for name, value in given._asdict().items():
         if value is not None and not callable(value):
             require_scalar(name, value)
     example = shapes_of(as_data(model, example))
 
     def init(params: PyTree) -> State:
+        dtype, damping = working_dtype(params), given.at(0).damping
+        damping = layout.rule.initial if damping is None else damping
+        if not jax.tree.leaves(params):
+            # An empty group of a partition, or optax.tree_map_params, where a leaf stands for any subtree.
+            state = initial_state((), (), damping, dtype)
+            return state._replace(curvature=jnp.zeros(0, dtype), previous=jnp.zeros(0, dtype))
         part, data = arguments.own_part(model, params, like, example)
-        return compiled.init(method, part, params, data, settings.at(0).damping)
+        shapes = Space.of(params).shapes if takes_steps else ()
+        previous = placed_like([jnp.zeros(shape, dtype) for shape in shapes], params)
+        return initial_state(initial_direction(layout, part, params, data), previous, damping, dtype)
 
     def update(
         updates: PyTree,
@@ -105,18 +121,25 @@ def _transformation(
         batch: Data | None = None,
         penalty: Any = None,
         all_params: PyTree = None,
-        **others: Any,  # for the other members of a chain
+        value_fn: Callable[..., Array] | None = None,
+        **others: Any,  # for `value_fn`, and the other members of a chain
     ) -> tuple[PyTree, State]:
         if batch is None or params is None:
             raise ValueError(arguments.NO_BATCH)
         arguments.require_version(state.version, VERSION)
-        part, batch = arguments.own_part(model, params, all_params, as_data(model, batch))
-        if not direction_only and any(own.batch.targets is None for own in parts_of(part, batch)):
-            raise ValueError(
-                "natural_gradient measures the loss, so it needs targets: batch=Batch(inputs, targets)."
-            )
+        if not jax.tree.leaves(params):
+            return updates, state
+        part, data = arguments.own_part(model, params, all_params, as_data(model, batch))
         if penalty is not None:
             arguments.require_penalty_on(params, penalty)
-        return compiled.update(method, part, updates, state, params, batch, penalty, settings.at(state.step))
+        inputs = Inputs(part, updates, params, data, penalty, given.at(state.step))
+        parts = unpacked(state, layout.structure)
+        if takes_steps:
+            if value_fn is not None:
+                value_fn = arguments.own_function(value_fn, all_params, {"batch": batch, **others})
+            updates, parts, report = natural_step(layout, inputs, parts, value_fn)
+        else:
+            updates, parts, report = precondition(layout, inputs, parts)
+        return updates, packed(parts, report)
 
     return optax.GradientTransformationExtraArgs(init, update)

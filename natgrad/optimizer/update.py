@@ -1,44 +1,61 @@
-"""One update, compiled: direction, then step, then damping."""
+"""What every update does: refresh the direction, and skip a step that is not finite.
+
+`precondition` does no more than that. `step` adds a length and a damping.
+"""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from natgrad.branching import when
 from natgrad.checks import PyTree, all_finite, is_float
 from natgrad.model import Objective, rebuilt
-from natgrad.operators.space import Leaves, inner
-from natgrad.optimizer import damping as rules
-from natgrad.optimizer.curvature import Preconditioner
-from natgrad.optimizer.exact import exact_inverse
+from natgrad.operators.space import Leaves
+from natgrad.optimizer.damping import has_moved
+from natgrad.optimizer.directions import (
+    DiagonalDirection,
+    Direction,
+    Due,
+    EigenbasisDirection,
+    KroneckerDirection,
+)
+from natgrad.optimizer.exact import ExactDirection
+from natgrad.optimizer.policy import POLICY, DampingRule
 from natgrad.optimizer.problem import Problem
 from natgrad.optimizer.sampled_root import with_root
-from natgrad.optimizer.state import State, initial_state
-from natgrad.optimizer.step import QuadraticModel
-from natgrad.sharding import automatically, placed_like
+from natgrad.optimizer.state import EXACT_STRUCTURES, VERSION, Parts, Report
+from natgrad.sharding import automatically
 
 
-class Method(NamedTuple):
+class Layout(NamedTuple):
     """What is fixed at compile time."""
 
     structure: str
     max_factor_size: int
-    direction_only: bool
 
     @property
     def exact(self) -> bool:
-        return self.structure in ("dense", "implicit")
+        return self.structure in EXACT_STRUCTURES
 
     @property
-    def rule(self) -> rules.Rule:
-        return rules.EXACT if self.exact else rules.APPROXIMATE
+    def rule(self) -> DampingRule:
+        return POLICY.exact if self.exact else POLICY.approximate
+
+    def direction(self, problem: Problem, damping: Array, **kronecker: Any) -> Direction:
+        """Only a `KroneckerDirection` takes options."""
+        if self.exact:
+            return ExactDirection(problem, damping)
+        layers = [] if self.structure == "diagonal" else problem.fisher.layers
+        shared = layers, problem.space.shapes, problem.dtype, problem.mesh, problem, damping
+        if self.structure == "kfac":
+            return KroneckerDirection(*shared, **kronecker)
+        return EigenbasisDirection(*shared) if self.structure == "ekfac" else DiagonalDirection(*shared)
 
 
-class Settings(NamedTuple):
+class Hyperparameters(NamedTuple):
     """Numbers or schedules. None is automatic, or off."""
 
     learning_rate: Any = 1.0
@@ -46,141 +63,89 @@ class Settings(NamedTuple):
     rate: Any = None
     momentum: Any = None
     max_kl: Any = None
-    weight_decay: Any = 0.0
+    weight_decay: Any = None
 
-    def at(self, step: Array | int) -> "Settings":
-        return Settings(*(value(step) if callable(value) else value for value in self))
+    def at(self, step: Array | int) -> "Hyperparameters":
+        return Hyperparameters(*(value(step) if callable(value) else value for value in self))
+
+    def cast(self, dtype: Any) -> "Hyperparameters":
+        return jax.tree.map(lambda x: jnp.asarray(x, dtype), self)
 
 
-def init(method: Method, model: Objective, params: PyTree, batch: Any, damping: Any) -> State:
-    def build(params: PyTree, batch: Any) -> tuple[Any, Leaves]:
-        problem = Problem(model, params, batch, method.max_factor_size)
-        curvature = () if method.exact else Preconditioner(problem, method.structure).init()
-        return curvature, [jnp.zeros(shape, problem.dtype) for shape in problem.space.shapes]
+class Inputs(NamedTuple):
+    """The arguments of one update, checked."""
 
-    shapes = jax.eval_shape(functools.partial(automatically, build), params, batch)
-    curvature, previous = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    damping = method.rule.initial if damping is None else damping
-    return initial_state(
-        curvature, () if method.direction_only else placed_like(previous, params), damping, previous[0].dtype
-    )
+    model: Objective
+    grads: PyTree
+    params: PyTree
+    data: Any
+    penalty: Any
+    given: Hyperparameters  # at this step
+
+    def problem(self, layout: Layout) -> Problem:
+        model, data = self.model, self.data
+        if layout.exact:
+            model, data = rebuilt(model, data, lambda own, rows: (with_root(own), rows))
+        return Problem(
+            model, self.params, data, layout.max_factor_size, self.penalty, self.given.weight_decay
+        )
+
+
+def initial_direction(layout: Layout, model: Objective, params: PyTree, data: Any) -> Any:
+    def build(params: PyTree, data: Any) -> Any:
+        return layout.direction(Problem(model, params, data, layout.max_factor_size), jnp.zeros(())).init()
+
+    shapes = jax.eval_shape(functools.partial(automatically, build), params, data)
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+
+
+def refreshed(
+    direction: Direction, problem: Problem, parts: Parts, fixed: Array | None, healthy: Array
+) -> Parts:
+    """`parts` with the direction up to date. A new penalty or a moved `fixed` damping counts at once."""
+    stale = problem.fingerprint != parts.fingerprint
+    if fixed is not None:
+        stale |= has_moved(parts.damping.value, fixed)
+    due = Due.at(parts.counts.steps - parts.counts.skipped, healthy, stale)
+    return parts._replace(direction=direction.refresh(parts.direction, due))
+
+
+def finished(
+    inputs: Inputs, step: Leaves, old: Parts, new: Parts, report: Report, healthy: Array
+) -> tuple[PyTree, Parts, Report]:
+    """The update `step` and the state `new`, or else zeros, and `old` with a count of the skip."""
+    healthy &= jnp.isfinite(report.step_norm + report.kl)
+    skipped = old._replace(counts=old.counts._replace(skipped=old.counts.skipped + 1), direction=())
+    parts = optax.tree.where(healthy, new._replace(direction=()), skipped)
+    parts = parts._replace(counts=parts.counts._replace(steps=old.counts.steps + 1), direction=old.direction)
+    readable = old.version == VERSION  # no error can be raised here, so another version's step is NaN
+    instead = jnp.where(readable, 0, jnp.nan)
+    updates = [
+        jnp.where(healthy & readable, x, instead).astype(jnp.result_type(leaf))
+        if is_float(leaf)
+        else jnp.zeros_like(leaf)
+        for x, leaf in zip(step, jax.tree.leaves(inputs.params), strict=True)
+    ]
+    report = Report(*(jnp.where(healthy, x, 0) for x in report))
+    return jax.tree.unflatten(jax.tree.structure(inputs.grads), updates), parts, report
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def update(method: Method, model: Objective, grads: PyTree, state: State, *args: Any) -> tuple[PyTree, State]:
-    return automatically(functools.partial(_update, method, model), grads, state, *args, like=(grads, state))
+def precondition(layout: Layout, inputs: Inputs, parts: Parts) -> tuple[PyTree, Parts, Report]:
+    """The update of `scale_by_fisher`."""
+    return automatically(functools.partial(_precondition, layout), inputs, parts, like=(inputs.grads, parts))
 
 
-def _update(
-    method: Method,
-    model: Objective,
-    grads: PyTree,
-    state: State,
-    params: PyTree,
-    batch: Any,
-    penalty: Any,
-    settings: Settings,
-) -> tuple[PyTree, State]:
-    if method.exact:
-        model, batch = rebuilt(model, batch, lambda own, rows: (with_root(own), rows))
-    problem = Problem(model, params, batch, method.max_factor_size, penalty, settings.weight_decay)
-    settings = jax.tree.map(lambda x: jnp.asarray(x, problem.dtype), settings)
-    report = state.diagnostics
-    damping = settings.damping
-    if damping is None:
-        damping = method.rule.floored(report.damping, problem.cautious)
-    gradient = problem.gradient(grads)
-    healthy = problem.valid & all_finite(problem.packed(gradient))
-    changed = problem.fingerprint != state.fingerprint
-
-    total = damping + problem.weight_decay
-    if method.exact:
-        inverse = exact_inverse(problem, total)
-    else:
-        tilt = jnp.where(problem.bold & (settings.damping is None), rules.AUTOMATIC_TILT, 1.0)
-        preconditioner = Preconditioner(problem, method.structure, tilt)
-        curvature = preconditioner.refresh(
-            state.curvature, state.step - report.skipped, total, healthy, changed
-        )
-        state = state._replace(curvature=curvature)
-        inverse = functools.partial(preconditioner.apply, curvature, damping=total)
-
-    new = state._replace(fingerprint=problem.fingerprint)
-    if method.direction_only:
-        delta = inverse(gradient)
-        norm = jnp.sqrt(inner(problem.packed(delta), problem.packed(delta)))
-        new = new._replace(diagnostics=report._replace(damping=damping, step_norm=norm))
-    else:
-        delta, new = _stepped(method, problem, new, gradient, inverse, damping, settings, changed)
-    healthy &= jnp.isfinite(new.diagnostics.step_norm + new.diagnostics.kl)
-    new, zero = new._replace(curvature=()), jnp.zeros_like(damping)
-    old = state._replace(
-        curvature=(), diagnostics=report._replace(step_norm=zero, kl=zero, skipped=report.skipped + 1)
+def _precondition(layout: Layout, inputs: Inputs, parts: Parts) -> tuple[PyTree, Parts, Report]:
+    problem = inputs.problem(layout)
+    damping, gradient = (
+        inputs.given.cast(problem.dtype).damping,
+        problem.gradient(problem.flatten(inputs.grads)),
     )
-    new = jax.tree.map(functools.partial(jnp.where, healthy), new, old)
-    updates = [
-        jnp.where(healthy, x, 0).astype(leaf.dtype) if is_float(leaf) else jnp.zeros_like(leaf)
-        for x, leaf in zip(delta, problem.examples.leaves, strict=True)
-    ]
-    return jax.tree.unflatten(jax.tree.structure(grads), updates), new._replace(
-        step=state.step + 1, curvature=state.curvature
-    )
-
-
-def _stepped(
-    method: Method,
-    problem: Problem,
-    state: State,
-    gradient: Leaves,
-    inverse: Callable[[Leaves], Leaves],
-    damping: Array,
-    settings: Settings,
-    changed: Array,
-) -> tuple[Leaves, State]:
-    report, previous = state.diagnostics, list(state.previous)
-    model = QuadraticModel(problem, state.step, method.exact)
-    stiffness = jnp.zeros_like(state.stiffness)
-    if problem.hessian is not None:
-        stiffness = when(
-            changed, lambda _: inner(previous, problem.penalty_product(previous)), state.stiffness
-        )
-    options = {"rate": settings.rate, "momentum": settings.momentum, "max_kl": settings.max_kl}
-    direction = [-x for x in inverse(gradient)]
-    step = model.step(gradient, direction, previous, stiffness, damping, reach=state.reach, **options)
-    if method.exact and all(value is None for value in (settings.damping, *options.values())):
-        step = model.straightened(step, gradient, inverse)
-
-    due = state.step % method.rule.period == 0
-    # The ratio costs a forward pass. Take it when it is due, and whenever nothing else guards the step.
-    wary = (report.reduction_ratio < 0) | (not problem.capped)
-    ratio, measured = when(
-        due | wary, lambda _: model.reduction_ratio(step), (report.reduction_ratio, jnp.array(False))
-    )
-    rejected = measured & (ratio < 0) & (settings.rate is None)
-    reach = state.reach
-    if settings.damping is None:
-        # The floor of one short batch, at the end of an epoch, must not outlast it.
-        share = jnp.where(problem.penalised, 1, report.damping / damping)
-        damping = method.rule.adjusted(damping, ratio, measured & due, rejected)
-        damping = share * method.rule.floored(damping, problem.cautious)
-    else:  # or the same step would be rejected for ever
-        reach = jnp.where(rejected, reach / 4, jnp.minimum(2 * reach, 1))
-
-    taken = jnp.where(rejected, 0, 1).astype(problem.dtype)
-    scale = taken * settings.learning_rate
-    report = report._replace(
-        damping=damping,
-        rate=taken * step.rate,
-        momentum=taken * step.momentum,
-        step_norm=scale * step.norm,
-        kl=scale**2 * step.kl,
-        reduction_ratio=jnp.where(measured, ratio, report.reduction_ratio),
-        rejected=report.rejected + rejected,
-    )
-    state = state._replace(
-        previous=tuple(taken * x for x in step.delta),
-        reach=reach,
-        stiffness=taken * step.stiffness,
-        diagnostics=report,
-    )
-    return [scale * x for x in step.delta], state
+    healthy = problem.fisher.valid & all_finite(problem.packed(gradient))
+    direction = layout.direction(problem, damping)
+    parts = refreshed(direction, problem, parts, damping, healthy)
+    result = direction.apply(parts.direction, gradient)
+    zero, norm = jnp.zeros_like(damping), jnp.sqrt(problem.products([result], [result])[0, 0])
+    new = parts._replace(fingerprint=problem.fingerprint, damping=parts.damping._replace(value=damping))
+    return finished(inputs, result, parts, new, Report(zero, zero, norm, zero), healthy)

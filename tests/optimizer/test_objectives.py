@@ -9,6 +9,7 @@ import pytest
 import natgrad
 from natgrad import Batch, Composite, Model
 from natgrad.likelihoods import Categorical, Gaussian, Likelihood, SoftCategorical, Weighted
+from natgrad.optimizer.policy import Policy
 from natgrad.optimizer.sampled_root import with_root
 from tests import oracle
 from tests.oracle import flatten
@@ -39,7 +40,7 @@ def problem(rows=6):
 
 @pytest.mark.parametrize(("rows", "side"), [(6, 99), (2, 99), (2, 0)], ids=["parameters", "samples", "cg"])
 def test_the_exact_direction_inverts_the_sum_of_the_parts(rows, side, monkeypatch):
-    monkeypatch.setattr("natgrad.optimizer.exact._MAX_SIDE", side)
+    monkeypatch.setattr("natgrad.optimizer.exact.POLICY", Policy(max_side=side))
     model, params, data, fisher = problem(rows)
     tx = natgrad.scale_by_fisher(model, data, structure="dense", damping=0.01)
     direction, _ = tx.update(params, tx.init(params), params, batch=data)

@@ -34,6 +34,7 @@ def test_a_partition_equals_a_model_of_that_part():
     np.testing.assert_allclose(flatten(actual), flatten(params | {"w2": expected}), atol=1e-10)
 
 
+@pytest.mark.free_promotion  # optax's wrappers promote
 def test_wrappers_change_nothing():
     params, batch = problem()
     injected = optax.inject_hyperparams(natgrad.natural_gradient)(MODEL, batch, learning_rate=0.5)

@@ -9,6 +9,7 @@ import pytest
 import natgrad
 from natgrad.likelihoods import Gaussian, HeteroscedasticGaussian
 from natgrad.operators import Diagonal
+from natgrad.optimizer.policy import Policy
 from tests import oracle
 from tests.oracle import flatten
 from tests.training import MODEL, problem, stepper, train
@@ -27,7 +28,7 @@ def test_one_undamped_step_solves_least_squares(structure):
     ("rows", "side"), [(32, 2048), (4, 2048), (4, 0)], ids=["parameters", "samples", "cg"]
 )
 def test_the_exact_direction_by_each_method(rows, side, monkeypatch):
-    monkeypatch.setattr("natgrad.optimizer.exact._MAX_SIDE", side)
+    monkeypatch.setattr("natgrad.optimizer.exact.POLICY", Policy(max_side=side))
     params, batch = problem(rows=rows)
     batch = batch._replace(weights=np.arange(rows, dtype=float))
     model = natgrad.Model(lambda p, x: MODEL.apply(p, x), MODEL.likelihood)  # not yet compiled
@@ -120,17 +121,6 @@ def test_a_rejected_step_is_shortened_where_the_damping_is_fixed():
     w, state, _ = train(model, natgrad.natural_gradient(model, batch, damping=1e-3), jnp.zeros(()), batch, 20)
     assert natgrad.diagnostics(state).rejected > 0
     assert w == pytest.approx(np.log(10))
-
-
-def test_a_large_problem_measures_its_step_on_a_quarter_of_the_batch():
-    rng = np.random.default_rng(0)
-    model, w = natgrad.Model(lambda w, x: x @ w, MODEL.likelihood), jnp.zeros((100, 100))
-    batch = natgrad.Batch(rng.normal(size=(256, 100)), rng.integers(0, 100, 256), np.arange(256) % 4 > 0)
-    moved, state, _ = train(model, natgrad.natural_gradient(model, batch), w, batch, 1)
-    # The first quarter is all padding, so the second serves. At w = 0 every class has probability 1/100.
-    assert natgrad.diagnostics(state).kl == pytest.approx(
-        np.var(batch.inputs[1::4] @ moved, axis=1).mean() / 2
-    )
 
 
 @pytest.mark.parametrize(
