@@ -47,4 +47,4 @@ def train(model, tx, params, batch, steps, **extra):
         return tuple(carry), loss
 
     carry, losses = jax.lax.scan(body, (params, tx.init(params)), jnp.arange(steps))
-    return *carry, np.asarray(losses)
+    return *carry, losses

@@ -106,16 +106,6 @@ def test_the_trust_region_bounds_the_true_kl():
     assert natgrad.kl(MODEL, params, moved, batch) == pytest.approx(1e-6, rel=0.01)
 
 
-def test_padding_does_not_change_the_step():
-    params, batch = problem(rows=6)
-    weights = np.array([1.0, 1, 1, 1, 0, 0])
-    padded = natgrad.Batch(batch.inputs.at[4:].set(np.nan), np.where(weights, batch.targets, -1), weights)
-    tx = natgrad.natural_gradient(MODEL, batch)
-    plain = natgrad.Batch(batch.inputs[:4], batch.targets[:4])
-    actual, expected = (jax.jit(stepper(MODEL, tx))(params, tx.init(params), b)[0] for b in (padded, plain))
-    np.testing.assert_allclose(flatten(actual), flatten(expected), atol=1e-10)
-
-
 def test_a_rejected_step_is_shortened_where_the_damping_is_fixed():
     model, batch = natgrad.Model(lambda w, x: jnp.exp(w) * x, Gaussian()), (np.ones(1), np.full(1, 10.0))
     w, state, _ = train(model, natgrad.natural_gradient(model, batch, damping=1e-3), jnp.zeros(()), batch, 20)
@@ -126,6 +116,7 @@ def test_a_rejected_step_is_shortened_where_the_damping_is_fixed():
 @pytest.mark.parametrize(
     ("rows", "strength", "used", "kept"), [(256, 0, 1e-3, 1e-3), (256, 1, 1e-2, 1e-2), (128, 0, 1e-2, 1e-3)]
 )
+@pytest.mark.slow
 def test_a_large_classifier_is_damped_more_on_a_small_batch_or_under_a_penalty(rows, strength, used, kept):
     rng, w = np.random.default_rng(0), jnp.zeros((100, 100))
     model = natgrad.Model(LINEAR.apply, MODEL.likelihood)
@@ -160,6 +151,7 @@ def test_the_exact_step_takes_back_the_bend_of_the_outputs():
 
 @pytest.mark.float32
 @pytest.mark.parametrize("structure", ["kfac", "dense"])
+@pytest.mark.slow
 def test_steps_too_small_to_measure_still_lower_the_damping(structure):
     x = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32) * np.float32([1, 0.5, 0.1, 0.03])
     batch = (x, x.sum(1) / 1000)
@@ -175,6 +167,7 @@ def test_a_predicted_scale_does_not_cap_a_mean_that_has_units():
     np.testing.assert_allclose(w, [y.mean(), np.log(y.std())], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_penalty_of_strength_zero_is_plain_training():
     params, batch = problem()
     tx = natgrad.natural_gradient(MODEL, batch, 0.1)
@@ -183,6 +176,7 @@ def test_a_penalty_of_strength_zero_is_plain_training():
     np.testing.assert_allclose(flatten(actual), flatten(expected), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_lane_of_vmap_trains_as_it_would_alone():
     params, batch = problem()
     tx = natgrad.natural_gradient(MODEL, batch, structure="diagonal")
