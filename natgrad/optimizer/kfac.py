@@ -15,19 +15,19 @@ from natgrad.branching import when
 from natgrad.checks import PyTree, is_float, require_count, require_scalar
 from natgrad.estimation.in_step import BatchFisher, TracedPart
 from natgrad.model import Data, Objective, as_data, row_count, shapes_of
-from natgrad.operators.blocks import diagonal_of
-from natgrad.operators.space import Leaves, Space, as_float, ravel, working_dtype
+from natgrad.operators.space import Leaves, Space, working_dtype
 from natgrad.optimizer import arguments
-from natgrad.optimizer.sizing import SizeState, scale_to_size
+from natgrad.optimizer.blocks import kronecker_estimate
+from natgrad.optimizer.sizing import SizePolicy, SizeState, scale_to_size
 from natgrad.optimizer.state import Diagnostics
-from natgrad.optimizer.whitening import Blocks, Whitening, WhiteningState
+from natgrad.optimizer.whitening import Whitening, WhiteningState
 from natgrad.sharding import automatically, mesh_of, placed_like
 
 VERSION = 1
 
 
 @dataclass(frozen=True)
-class KfacPolicy:
+class KfacPolicy(SizePolicy):
     """The constants of `kfac`. docs/kfac.md gives the reason for each."""
 
     rate: float = 0.08
@@ -36,16 +36,12 @@ class KfacPolicy:
     warm_up: int = 5
     period: int = 16
     estimate_weight: float = 0.2
-    peak_memory: float = 0.95
     damping_change: float = 2.0
 
     def rate_at(self, step: Array, terms: Array) -> Array:
         """The rate for a batch of so many terms: as their square root while noise dominates, then level."""
-        return (
-            self.rate
-            * jnp.sqrt(terms / (terms + self.noisy_batch))
-            * jnp.minimum((step + 1) / self.warm_up, 1)
-        )
+        warm = jnp.minimum((step + 1).astype(terms.dtype) / self.warm_up, 1)
+        return self.rate * jnp.sqrt(terms / (terms + self.noisy_batch)) * warm
 
 
 POLICY = KfacPolicy()
@@ -111,10 +107,9 @@ def kfac(
             return _initial(params, jnp.zeros(0), jnp.zeros(0))
         part, data = arguments.own_part(model, params, like, example)
 
-        def build(params: PyTree, data: Any) -> tuple[Array, WhiteningState]:
+        def build(params: PyTree, data: Any) -> tuple[SizeState, WhiteningState]:
             whitening = _whitening(BatchFisher(part, params, data, limit), params, data)
-            sizing = scale_to_size(whitening.layers, POLICY.peak_memory)
-            return sizing.init(jax.tree.map(as_float, params)).peaks, whitening.init()
+            return scale_to_size(whitening.layers, POLICY).init(params), whitening.init()
 
         shapes = jax.eval_shape(functools.partial(automatically, build), params, data)
         return _initial(params, *jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
@@ -153,17 +148,16 @@ def _is_function(mask: Any) -> bool:
     return all(map(callable, jax.tree.leaves(mask)))
 
 
-def _initial(params: PyTree, peaks: Array, whitening: Any) -> KfacState:
+def _initial(params: PyTree, size: Any, whitening: Any) -> KfacState:
     dtype, space = working_dtype(params), Space.of(params)
 
     def zeros(count: int, dtype: Any) -> list[Array]:
         return [jnp.zeros((), dtype) for _ in range(count)]  # separate buffers, so that they can be donated
 
     momentum = space.unflatten(placed_like([jnp.zeros(shape, dtype) for shape in space.shapes], params))
-    counts, (damping, norm) = zeros(2, jnp.int32), zeros(2, dtype)
     report = Diagnostics(*zeros(6, dtype), *zeros(2, jnp.int32))
     return KfacState(
-        jnp.int32(VERSION), *counts, damping, momentum, SizeState(peaks, norm), whitening, report
+        jnp.int32(VERSION), *zeros(2, jnp.int32), *zeros(1, dtype), momentum, size, whitening, report
     )
 
 
@@ -194,18 +188,21 @@ def _step(
     largest = jnp.stack([jnp.where(jnp.isnan(g), jnp.inf, jnp.abs(g)).max(initial=0) for g in gradient]).max()
     state, healthy = _refreshed(state, whitening, fisher, penalty, settings.damping, jnp.isfinite(largest))
 
-    terms = jnp.stack([_effective_terms(part) for part in fisher.parts]).max()
-    rate = (settings.learning_rate * POLICY.rate_at(state.taken, terms)).astype(whitening.dtype)
+    terms = jnp.stack([_effective_terms(part, whitening.dtype) for part in fisher.parts]).max()
+    rate = settings.learning_rate * POLICY.rate_at(state.taken, terms)
     chain = optax.chain(
         optax.trace(POLICY.momentum, nesterov=True),
         optax.stateless(lambda momentum, _: whitening.apply(state.whitening, momentum)),
-        scale_to_size(whitening.layers, POLICY.peak_memory),
-        optax.stateless(functools.partial(_decayed, [settings.weight_decay * x for x in decays])),
+        # A penalty holds some outputs more than others, which balancing them would undo.
+        scale_to_size(whitening.layers, POLICY, balance=penalty is None),
+        optax.stateless(
+            functools.partial(_decayed, [jnp.where(x, settings.weight_decay, 0) for x in decays])
+        ),
         optax.scale(-rate),
     )
     old, none = (jax.tree.leaves(state.momentum), state.size), optax.EmptyState()
     before = optax.TraceState(old[0]), none, state.size, none, none
-    leaves = Space.of(params).flatten(params)
+    leaves = [x.astype(whitening.dtype) for x in Space.of(params).flatten(params)]
     steps, (trace, _, size, *_) = chain.update(gradient, before, leaves, largest=largest)
 
     healthy &= jnp.isfinite(rate * size.step_norm)
@@ -215,7 +212,7 @@ def _step(
         rate=jnp.where(healthy, rate, 0),
         momentum=jnp.full_like(rate, POLICY.momentum),
         step_norm=jnp.where(healthy, rate * size.step_norm, 0),
-        skipped=state.diagnostics.skipped + ~healthy,
+        skipped=state.diagnostics.skipped + jnp.where(healthy, 0, 1),
     )
     readable = state.version == VERSION  # no error can be raised here, so another version's step is NaN
     updates = [
@@ -226,7 +223,7 @@ def _step(
     ]
     return jax.tree.unflatten(jax.tree.structure(grads), updates), state._replace(
         step=state.step + 1,
-        taken=state.taken + healthy,
+        taken=state.taken + jnp.where(healthy, 1, 0),
         momentum=jax.tree.unflatten(jax.tree.structure(state.momentum), momentum),
         size=size,
         diagnostics=report,
@@ -235,18 +232,19 @@ def _step(
 
 def _gradient(grads: PyTree, params: PyTree, penalty: Any) -> Leaves:
     """The gradient with the penalty's, in the working precision."""
-    gradient = Space.of(params).flatten(grads, "grads must be shaped like params.")
-    if penalty is not None:
-        gradient = list(map(jnp.add, gradient, ewc.gradient(penalty, params)))
-    return [g.astype(working_dtype(params)) for g in gradient]
+    dtype = working_dtype(params)
+    gradient = [g.astype(dtype) for g in Space.of(params).flatten(grads, "grads must be shaped like params.")]
+    if penalty is None:
+        return gradient
+    return [g + pull.astype(dtype) for g, pull in zip(gradient, ewc.gradient(penalty, params), strict=True)]
 
 
-def _effective_terms(part: TracedPart) -> Array:
+def _effective_terms(part: TracedPart, dtype: Any) -> Array:
     """The batch's rows, or its tokens, times the share of them that counts: (Σ w)² / (n·Σ w²)."""
     terms, weights = max(row_count(part.batch), math.prod(part.outputs.shape[:-1])), part.batch.weights
     if weights is None:
-        return jnp.float32(terms)
-    weights = as_float(weights) / weights.max()
+        return jnp.asarray(terms, dtype)
+    weights = weights.astype(dtype) / weights.max().astype(dtype)
     return jnp.nan_to_num(terms * weights.mean() ** 2 / (weights**2).mean())
 
 
@@ -267,12 +265,10 @@ def _refreshed(
     due = early | (taken % POLICY.period == 0) | moved
 
     def refresh(old: tuple[WhiteningState, Array, Array]) -> Any:
-        estimate: Any = fisher.operator("kfac", "signs", jax.random.fold_in(jax.random.key(0), taken))
-        weight = jnp.maximum(POLICY.estimate_weight, 1 / (taken + 1)).astype(whitening.dtype)
-        blocks = Blocks(tuple((a, g) for a, g in estimate.parts), tuple(estimate.rest))
-        new = whitening.refresh(old[0], blocks, weight, damping, penalty and ewc.curvature(penalty))
-        diagonals = jax.tree.map(diagonal_of, new.inverse.factors), new.inverse.diagonal
-        sound = jnp.isfinite(ravel(jax.tree.leaves(diagonals))).all()
+        weight = jnp.maximum(POLICY.estimate_weight, 1 / (taken + 1).astype(whitening.dtype))
+        hessian = None if penalty is None else ewc.curvature(penalty)
+        new = whitening.refresh(old[0], kronecker_estimate(fisher, taken), weight, damping, hessian)
+        sound = new.fisher.is_finite() & new.inverse.is_finite()
         return *optax.tree.where(sound, (new, damping), old[:2]), sound
 
     healthy = finite & fisher.valid

@@ -1,15 +1,20 @@
 """The length of `kfac`'s steps: each layer moves by a size of its own, whatever the gradient's scale.
 
-    step = U · √(s·max(s, ‖θ‖)) / peak,    peak = max(‖U‖, memory · the previous peak)
+    V = U / √(share + floor)                                  column by column
+    peak = max(‖V‖, memory · the previous peak)
+    step = V · √(s·max(s, ‖θ‖)) / max(‖V‖, peak / slack)
 
-U is the layer's direction, θ its parameters, and s the norm at which its outputs are of unit size. So a layer
-that has to grow speeds up as it does. Dividing by the recent peak and not by ‖U‖ shortens the steps after a
-burst of instability, and brings a layer to rest once its gradient has stopped, as an idle head's does.
+U is the layer's direction, with a column for each output. An output's share is the running mean of its part
+in ‖U‖², scaled to an average of 1, so no few outputs take the whole step. θ is the layer's parameters, and s
+the norm at which its outputs are of unit size, so a layer that has to grow speeds up as it does. The peak
+shortens the steps after a burst of instability, and brings a layer to rest once its gradient has stopped, as
+an idle head's does.
 """
 
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -19,17 +24,33 @@ from jax import Array
 
 from natgrad.checks import PyTree
 from natgrad.estimation.layers import Layer
-from natgrad.operators.blocks import assemble, times
-from natgrad.operators.space import Leaves
+from natgrad.operators.blocks import assemble
+from natgrad.operators.space import Leaves, working_dtype
+
+
+@dataclass(frozen=True)
+class SizePolicy:
+    """The constants of the formulas above."""
+
+    share_memory: float = 0.9
+    share_floor: float = 0.01
+    peak_memory: float = 0.95
+    peak_slack: float = 3.0
 
 
 class SizeState(NamedTuple):
+    shares: tuple[Array, ...]  # [groups, outputs] for each layer
     peaks: Array  # for each group of each layer, and then for each leaf outside the layers
     step_norm: Array  # of the last step
 
 
-def scale_to_size(layers: Sequence[Layer], memory: float) -> optax.GradientTransformationExtraArgs:
-    """`update` takes `largest=`, the gradient's largest entry, to keep the squares in range."""
+def scale_to_size(
+    layers: Sequence[Layer], policy: SizePolicy, *, balance: bool = True
+) -> optax.GradientTransformationExtraArgs:
+    """`update` takes `largest=`, the gradient's largest entry, to keep the squares in range.
+
+    Without `balance`, V is U. A leaf outside the layers is sized as a layer with one column.
+    """
     blocks = [layer.block for layer in layers]
     taken = {leaf for block in blocks for leaf in block.leaves}
 
@@ -38,37 +59,50 @@ def scale_to_size(layers: Sequence[Layer], memory: float) -> optax.GradientTrans
 
     def matrices(tree: PyTree) -> list[Array]:
         leaves = jax.tree.leaves(tree)
-        return [block.gather(leaves) for block in blocks] + [x[None] for x in loose(leaves).values()]
+        return [block.gather(leaves) for block in blocks] + [
+            x.reshape(1, -1, 1) for x in loose(leaves).values()
+        ]
 
     def init(params: PyTree) -> SizeState:
-        leaves = jax.tree.leaves(params)
-        count = sum(block.sizes[0] for block in blocks) + len(loose(leaves))
-        dtype = jnp.result_type(jnp.float32, *leaves)
-        return SizeState(jnp.zeros(count, dtype), jnp.zeros((), dtype))
+        dtype = working_dtype(params)
+        count = sum(block.sizes[0] for block in blocks) + len(loose(jax.tree.leaves(params)))
+        shares = tuple(jnp.zeros(block.sizes[::2], dtype) for block in blocks)
+        return SizeState(shares, jnp.zeros(count, dtype), jnp.zeros((), dtype))
 
     def update(updates: PyTree, state: SizeState, params: PyTree, *, largest: Array, **_: Any) -> Any:
         leaves, treedef = jax.tree.flatten(updates)
-        tiny = jnp.finfo(largest.dtype).tiny
-        unit = jnp.maximum(state.peaks.max(), jnp.maximum(largest, tiny))
+        others = loose(leaves)
+        unit = jnp.maximum(state.peaks.max(), jnp.maximum(largest, jnp.finfo(largest.dtype).tiny))
         directions = [u / unit for u in matrices(updates)]
-        usual = [*map(usual_norm, layers), *(_usual_loose_norm(x.shape) for x in loose(leaves).values())]
-        tables = [*map(_is_table, layers), *(False for _ in loose(leaves))]
+        squares = [(u**2).sum(1) for u in directions]
 
+        shares, gains = list(state.shares), [jnp.ones_like(x) for x in squares]
+        for i in range(len(layers) if balance else 0):
+            shares[i] = policy.share_memory * shares[i] + (1 - policy.share_memory) * _over_mean(squares[i])
+            gains[i] = jax.lax.rsqrt(_over_mean(shares[i]) + policy.share_floor)
+
+        usual = [*map(usual_norm, layers), *(_usual_loose_norm(x.shape) for x in others.values())]
         s = jnp.array([x for x, u in zip(usual, directions, strict=True) for _ in range(len(u))], unit.dtype)
-        own = jnp.sqrt(jnp.concatenate([_squared_norms(theta) for theta in matrices(params)]))
-        norms = jnp.sqrt(jnp.concatenate([_squared_norms(u) for u in directions]))
+        own = jnp.sqrt(jnp.concatenate([(theta**2).sum((1, 2)) for theta in matrices(params)]))
+        norms = jnp.sqrt(
+            jnp.concatenate([(x * gain**2).sum(1) for x, gain in zip(squares, gains, strict=True)])
+        )
+        tables = [*map(_is_table, layers), *(False for _ in others)]
         pairs = zip(directions, tables, strict=True)
-        spread = jnp.concatenate(
+        lengths = norms * jnp.concatenate(
             [_concentration(u) if table else jnp.ones(len(u), u.dtype) for u, table in pairs]
         )
-        peaks = jnp.maximum(norms * spread, memory * state.peaks / unit)
-        scales = jnp.where(peaks == 0, 0, jnp.sqrt(s * jnp.maximum(s, own)) / peaks)
+        peaks = jnp.maximum(lengths, policy.peak_memory * state.peaks / unit)
+        divisors = jnp.maximum(lengths, peaks / policy.peak_slack)
+        scales = jnp.where(divisors == 0, 0, jnp.sqrt(s * jnp.maximum(s, own)) / divisors)
 
         ends = list(itertools.accumulate(map(len, directions)))
-        steps = list(map(times, jnp.split(scales, ends[:-1]), directions))
-        rest = {i: step[0] for i, step in zip(loose(leaves), steps[len(blocks) :], strict=True)}
+        parts = zip(jnp.split(scales, ends[:-1]), gains, directions, strict=True)
+        steps = [(scale[:, None] * gain)[:, None] * u for scale, gain, u in parts]
+        rest = {i: x.reshape(others[i].shape) for i, x in zip(others, steps[len(blocks) :], strict=True)}
         leaves = assemble(blocks, steps[: len(blocks)], [rest.get(i) for i in range(len(leaves))])
-        return jax.tree.unflatten(treedef, leaves), SizeState(unit * peaks, jnp.linalg.norm(scales * norms))
+        state = SizeState(tuple(shares), unit * peaks, jnp.linalg.norm(scales * norms))
+        return jax.tree.unflatten(treedef, leaves), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -92,15 +126,13 @@ def _is_table(layer: Layer) -> bool:
     return all(site.kind == "lookup" for site in layer.sites)
 
 
-def _squared_norms(stack: Array) -> Array:
-    return (stack**2).sum(tuple(range(1, stack.ndim)))
+def _over_mean(x: Array) -> Array:
+    return x / jnp.maximum(x.mean(1, keepdims=True), jnp.finfo(x.dtype).tiny)
 
 
 def _concentration(table: Array) -> Array:
     """√(all rows / the rows that move), or a few rows of a large table would take the step of all of them.
 
-    The rows that move are counted as 1 / Σ p², where p is each row's share of the squared norm.
+    The rows that move are counted as 1 / Σ p², where p is each row's part in the squared norm.
     """
-    squares = (table**2).sum(2)
-    shares = squares / jnp.maximum(squares.sum(1, keepdims=True), jnp.finfo(table.dtype).tiny)
-    return jnp.sqrt(table.shape[1] * (shares**2).sum(1))
+    return jnp.sqrt((_over_mean((table**2).sum(2)) ** 2).mean(1))

@@ -53,9 +53,10 @@ def test_a_linear_model_takes_the_steps_of_the_formula():
         momentum = 0.9 * momentum + g
         direction = inverse @ (g + 0.9 * momentum)
         peak = max(np.linalg.norm(direction), 0.95 * peak)
+        length = max(np.linalg.norm(direction), peak / 3)
         rate = 0.5 * 0.08 * (32 / (32 + 128)) ** 0.5 * min((t + 1) / 5, 1)
         step, state = tx.update(g.astype(np.float32), state, w, batch=batch)
-        np.testing.assert_allclose(step, -rate * (4**0.5 * direction / peak + 0.3 * 2.0), rtol=1e-4)
+        np.testing.assert_allclose(step, -rate * (4**0.5 * direction / length + 0.3 * 2.0), rtol=1e-4)
 
 
 @pytest.mark.parametrize("scale", [1e-25, 128, 1e25])
@@ -102,7 +103,9 @@ def test_weight_decay_is_apart_from_the_gradient_and_follows_its_mask(start):
     params, _ = start
     mask = {name: name.startswith("w") for name in params}
     plain, state = run(*start, 1)
-    expected = -0.5 * natgrad.diagnostics(state).rate * flatten({k: x * mask[k] for k, x in params.items()})
+    expected = (
+        -0.5 * natgrad.diagnostics(state).rate * flatten({k: x * float(mask[k]) for k, x in params.items()})
+    )
     for form in (mask, lambda params: jax.tree.map(lambda x: x.ndim > 1, params)):
         np.testing.assert_allclose(
             (run(*start, 1, weight_decay=0.5, mask=form)[0] - plain)[0], expected, atol=1e-7
@@ -132,6 +135,8 @@ def test_optax_finds_the_parameters_in_the_state_and_may_leave_kfac_none(start):
     np.testing.assert_array_equal(flatten(updates), -flatten(params))
 
 
+@pytest.mark.slow
+@pytest.mark.free_promotion  # optax's MultiSteps promotes
 def test_wrappers_change_nothing_and_a_partition_equals_a_model_of_that_part(start):
     params, batch = start
     injected = optax.inject_hyperparams(natgrad.kfac, static_args="like")(MODEL, batch, 0.5, like=params)
@@ -158,6 +163,7 @@ def test_a_further_term_leads_to_the_optimum_of_the_sum(way):
     )
 
 
+@pytest.mark.slow
 def test_bfloat16_trains_a_composite_whose_rows_are_coupled():
     params, batch = problem(jnp.bfloat16)
     normed = natgrad.Model(lambda p, x: jax.nn.standardize(x @ p["w1"], 0) @ p["w2"], Categorical())

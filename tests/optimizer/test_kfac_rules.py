@@ -9,13 +9,13 @@ import natgrad
 from natgrad.estimation.in_step import BatchFisher
 from natgrad.likelihoods import Gaussian
 from natgrad.operators import Diagonal
-from natgrad.optimizer.sizing import scale_to_size, usual_norm
-from natgrad.optimizer.whitening import Blocks, Whitening
+from natgrad.optimizer.blocks import Blocks
+from natgrad.optimizer.sizing import SizePolicy, scale_to_size, usual_norm
+from natgrad.optimizer.whitening import Whitening
 
 normal = np.random.default_rng(0).normal
 PARAMS = {"scale": np.ones(3), "table": np.zeros((50, 4)), "w": np.zeros((4, 3))}
 BATCH = natgrad.Batch(jnp.arange(6))
-MEMORY = 0.95
 
 
 def layers_of(apply, params=PARAMS):
@@ -29,7 +29,7 @@ def layers():
 
 @pytest.fixture(scope="module")
 def whiten(layers):
-    whitening = Whitening(layers, [x.shape for x in PARAMS.values()], np.dtype(float))
+    whitening = Whitening(layers, [x.shape for x in PARAMS.values()], np.dtype(float), None)
 
     @jax.jit
     def run(estimates, damping, gradient, hessian=None):
@@ -43,7 +43,7 @@ def whiten(layers):
 
 @pytest.fixture(scope="module")
 def sizing(layers):
-    tx = scale_to_size(layers, MEMORY)
+    tx = scale_to_size(layers, SizePolicy())
     return tx.init(PARAMS), jax.jit(
         lambda u, state, params: tx.update(u, state, params, largest=jnp.ones(()))
     )
@@ -95,7 +95,7 @@ def test_a_stiff_penalty_leaves_the_step_to_the_directions_that_it_does_not_hold
 
 @pytest.mark.parametrize(("own", "size"), [(0.0, 3**0.5), (1.0, 3**0.5), (16 * 3**0.5, 4 * 3**0.5)])
 def test_a_step_has_the_usual_norm_or_its_geometric_mean_with_the_layers_own(sizing, own, size):
-    (state, update), direction = sizing, random_tree()
+    (state, update), direction = sizing, jax.tree.map(np.sign, random_tree())
     params = jax.tree.map(lambda x: own * x / np.linalg.norm(x), random_tree())
     step, state = update(direction, state, params)
     for name in ("w", "scale"):
@@ -111,11 +111,22 @@ def test_a_row_of_a_table_moves_as_far_however_few_rows_move(sizing, rows):
 
 
 def test_a_step_shrinks_with_its_direction_until_the_peak_is_forgotten(sizing):
-    (state, update), direction = sizing, random_tree()
+    (state, update), direction = sizing, jax.tree.map(np.sign, random_tree())
     first, state = update(direction, state, PARAMS)
-    for t in range(1, 20):
-        step, state = update(jax.tree.map(lambda x: x / 2, direction), state, PARAMS)
-        np.testing.assert_allclose(step["w"], min(0.5 / MEMORY**t, 1) * np.asarray(first["w"]))
+    for t in range(1, 30):
+        step, state = update(jax.tree.map(lambda x: x / 10, direction), state, PARAMS)
+        np.testing.assert_allclose(step["w"], min(3 * 0.1 / 0.95**t, 1) * np.asarray(first["w"]))
+
+
+def test_each_output_is_divided_by_the_root_of_its_running_share(sizing):
+    (state, update), share = sizing, 0
+    for _ in range(4):
+        direction = jax.tree.map(lambda x: x * np.geomspace(1, 1e-2, x.shape[-1]), random_tree())
+        squares = (direction["w"] ** 2).sum(0)
+        share = 0.9 * share + 0.1 * squares / squares.mean()
+        step, state = update(direction, state, PARAMS)
+        assert_parallel(step["w"], direction["w"] / np.sqrt(share / share.mean() + 0.01))
+        assert_parallel(step["scale"], direction["scale"])
 
 
 def test_a_table_that_is_also_the_last_layer_is_sized_as_that():

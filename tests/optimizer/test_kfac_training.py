@@ -12,7 +12,7 @@ import natgrad
 from natgrad.likelihoods import Categorical, Gaussian
 from tests.training import stepper
 
-pytestmark = pytest.mark.float32
+pytestmark = [pytest.mark.float32, pytest.mark.slow, pytest.mark.free_promotion]
 
 
 def mlp(params, x):
