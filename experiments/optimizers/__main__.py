@@ -1,4 +1,4 @@
-"""The optimizer benchmark: `python -m experiments.optimizers {run,losses,seconds,report,one} --help`."""
+"""The optimizer benchmark. `python -m experiments.optimizers --help` lists its commands."""
 
 import json
 import sys
@@ -42,6 +42,12 @@ def seconds(setup: Common = SETUP, problems: tuple[Network, ...] = NETWORKS) -> 
         stages.time_steps(setup, problem)
 
 
+def others(setup: Common = SETUP, seeds: int = 3) -> None:
+    """Do the runs of natural_gradient and its peers that the record lacks, on an idle machine."""
+    stages.complete_others(setup, seeds)
+    print(tables.others_table(setup))
+
+
 def report(setup: Common = SETUP) -> None:
     """Print the tables and draw the figure, from the records."""
     if not (results := tables.comparisons(setup)):
@@ -73,6 +79,8 @@ def one(
 
 if __name__ == "__main__":
     try:
-        tyro.extras.subcommand_cli_from_dict({f.__name__: f for f in (run, losses, seconds, report, one)})
+        tyro.extras.subcommand_cli_from_dict(
+            {f.__name__: f for f in (run, losses, seconds, others, report, one)}
+        )
     except (ValueError, OSError) as error:
         sys.exit(str(error))

@@ -20,11 +20,8 @@ class Protocol(NamedTuple):
     def budgets_of(self, optimizer: str) -> tuple[int, ...]:
         if optimizer == "kfac":
             return self.budgets
-        return (
-            tuple(self.steps * 2**i for i in range(6 if optimizer == "adam" else 4))
-            if self.goal
-            else (self.steps,)
-        )
+        doublings = (6 if optimizer == "adam" else 4) if self.goal else 1
+        return tuple(self.steps * 2**i for i in range(doublings))
 
 
 _TRAINING = ("train_error", "train_error")
@@ -48,7 +45,7 @@ CPU = {
         200,
         (100, 200),
         Setting(0.002),
-        Setting(0.02, 0.9, 0.08),
+        Setting(0.02, 0.8, 0.08),
         (1, 1.5),
         100,
         turns=3,
@@ -66,3 +63,20 @@ GPU = {
         steps=500, budgets=(250, 500, 1000, 2000), targets=(1.5, 3), trial_steps=2000, goal=1.8
     )
 }
+
+# Runs outside the race: the problem, the optimizer, its steps, and the setting that a search found for it.
+OTHERS = [
+    ("autoencoder", "sgd", 2000, Setting(0.02)),
+    ("autoencoder", "kfac-jax", 500, Setting()),
+    ("autoencoder", "natural_gradient", 500, Setting()),
+    ("poisson", "sgd", 10000, Setting(0.008)),
+    ("poisson", "adam", 10000, Setting(0.08)),
+    ("poisson", "muon", 10000, Setting(0.004, 0.95, 0.004)),
+    ("poisson", "kfac-jax", 1000, Setting()),
+    ("poisson", "natural_gradient", 200, Setting()),
+    ("logistic", "sgd", 10000, Setting(64.0)),
+    ("logistic", "adam", 10000, Setting(32.0)),
+    ("logistic", "muon", 10000, Setting(16.0, 0.95, 16.0)),
+    ("logistic", "kfac-jax", 1000, Setting()),
+    ("logistic", "natural_gradient", 50, Setting()),
+]

@@ -19,9 +19,6 @@ class Run(NamedTuple):
     setting: Setting
 
 
-COLUMNS = [*Run._fields[:-1], *Setting._fields, *FIGURES, "curve"]
-
-
 class Runs(dict[Run, dict[str, Any]]):
     """Each run's figures, and its "curve"."""
 
@@ -34,15 +31,17 @@ def read_runs(path: Path) -> Runs:
     for row in csv.DictReader(path.read_text().splitlines() if path.exists() else []):
         setting = Setting(*(float(row[name]) for name in Setting._fields[:3]), row["adam_head"] == "True")
         run = Run(row["problem"], row["optimizer"], int(row["steps"]), int(row["seed"]), setting)
-        runs[run] = {name: float(row[name]) for name in FIGURES if row[name]}
-        runs[run]["curve"] = [float(x) for x in row["curve"].split()]
+        runs[run] = {name: float(row[name]) for name in (*FIGURES, "seconds") if row.get(name)}
+        runs[run]["curve"] = [float(x) for x in row.get("curve", "").split()]
     return runs
 
 
-def add_run(path: Path, run: Run, figures: dict[str, Any]) -> None:
+def add_run(path: Path, run: Run, figures: dict[str, Any], *, timed: bool = False) -> None:
+    """The last column has the seconds of a run that was `timed`, and the curve of any other."""
     numbers = [f"{figures[name]:.6g}" if name in figures else "" for name in FIGURES]
-    row = [*run[:-1], *run.setting, *numbers, " ".join(f"{x:.4g}" for x in figures["curve"])]
-    header = [] if path.exists() else [COLUMNS]
+    last = f"{figures['seconds']:.3g}" if timed else " ".join(f"{x:.4g}" for x in figures["curve"])
+    columns = [*Run._fields[:-1], *Setting._fields, *FIGURES, "seconds" if timed else "curve"]
+    header = [] if path.exists() else [columns]
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([*header, row])
+        csv.writer(file, lineterminator="\n").writerows([*header, [*run[:-1], *run.setting, *numbers, last]])

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from experiments.common import RESULTS, read_record, write_record
 from experiments.optimizers.optimizers import Setting
 from experiments.optimizers.problems import Data
-from experiments.optimizers.protocol import CPU, GPU, Protocol
+from experiments.optimizers.protocol import CPU, GPU, OTHERS, Protocol
 from experiments.optimizers.records import Run, add_run, read_runs
 from experiments.optimizers.training import Trainer
 from experiments.optimizers.tuning import search
@@ -37,6 +37,10 @@ class Setup:
     @property
     def runs(self) -> Path:
         return self.out / f"{self.size}-runs.csv"
+
+    @property
+    def others(self) -> Path:
+        return self.out / f"{self.size}-others.csv"
 
     def times(self) -> dict[str, Any]:
         """By problem and optimizer, the seconds of a "step", of the "start" beyond it, and to "compile"."""
@@ -107,3 +111,13 @@ def time_steps(setup: Setup, problem: str, optimizers: Sequence[str] = OPTIMIZER
         times[name] = {what: float(f"{x:.4g}") for what, x in measured.items()}
     print(problem, times, flush=True)
     write_record(f"{setup.size}-times", {"times": setup.times() | {problem: times}}, directory=setup.out)
+
+
+def complete_others(setup: Setup, seeds: int) -> None:
+    """Do the runs outside the race that the record lacks. Each is timed as a whole."""
+    for problem, optimizer, steps, setting in OTHERS:
+        runs = [Run(problem, optimizer, steps, seed, setting) for seed in range(seeds)]
+        if missing := [run for run in runs if run not in read_runs(setup.others)]:
+            trainer = Trainer(problem, optimizer, setup.size, setup.data)
+            for run in missing:
+                add_run(setup.others, run, trainer.run(steps, run.seed, setting), timed=True)

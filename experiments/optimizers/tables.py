@@ -1,6 +1,7 @@
 """From the records to each optimizer's time to a loss, and the Markdown tables."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -143,6 +144,20 @@ def tables(results: Sequence[Comparison]) -> str:
     ]
     pairs = zip((targets, measurements, rates), headers, strict=True)
     return "\n\n".join(tabulate(rows, header, "github", disable_numparse=True) for rows, header in pairs)
+
+
+def others_table(setup: Setup) -> str:
+    """The runs outside the race, with the held-out error of each seed."""
+    groups = defaultdict(list)
+    for run, figures in read_runs(setup.others).items():
+        groups[run._replace(seed=0)].append(figures)
+    rows = []
+    for run, seeds in sorted(groups.items()):
+        errors = ", ".join(f"{s['test_error']:.3g}".replace("nan", "diverged") for s in seeds)
+        seconds = np.median([s["seconds"] for s in seeds])
+        rows.append([run.problem, run.optimizer, run.steps, errors, f"{seconds:.1f}"])
+    header = ["problem", "optimizer", "steps", "held-out error of each seed", "seconds"]
+    return tabulate(rows, header, "github", disable_numparse=True)
 
 
 def _described(setting: Setting) -> str:

@@ -8,7 +8,6 @@ from experiments.optimizers import __main__ as commands
 from experiments.optimizers import networks, optimizers, problems, records, stages, tables, tuning
 from experiments.optimizers.optimizers import Setting
 from experiments.optimizers.protocol import Protocol
-from experiments.optimizers.training import Trainer
 
 
 @pytest.mark.parametrize("guess", [0.01, 0.16, 5.12])
@@ -81,8 +80,13 @@ def test_a_budget_with_a_diverged_seed_reaches_no_loss():
 
 @pytest.mark.slow
 @pytest.mark.free_promotion
-def test_natural_gradient_reaches_the_optimum_that_newton_gives():
-    assert abs(Trainer("logistic", "natural_gradient").run(50, 0, Setting())["train_error"]) < 1e-4
+def test_natural_gradient_reaches_the_optimum_that_newton_gives(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(stages, "OTHERS", [("logistic", "natural_gradient", 50, Setting())])
+    setup = stages.Setup(out=tmp_path)
+    commands.others(setup, seeds=1)
+    (figures,) = records.read_runs(setup.others).values()
+    assert abs(figures["train_error"]) < 1e-10 and figures["seconds"] > 0
+    assert "| logistic" in capsys.readouterr().out
 
 
 @pytest.mark.slow
