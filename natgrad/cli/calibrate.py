@@ -39,6 +39,7 @@ def calibrate(
         raise ValueError(
             "--holdout lies between 0 and 1, --bins from 1 to 10,000, and --shuffle is 0 or more."
         )
+    plot = plot and plot.expanduser()
     if plot and (plot.exists() or plot.suffix.lower() not in (".png", ".pdf", ".svg")):
         raise ValueError(f"--plot must name a .png, .pdf or .svg file that does not exist yet, not {plot}.")
     table = read_table(file, label=label, allow_minus_infinity=True)

@@ -1,7 +1,7 @@
 """A network at work on a stream: its batches, its heads, and the models that losses and Fishers take."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -101,13 +101,9 @@ class Learner:
     def forward(self, params: PyTree, batch: Batch) -> tuple[jax.Array, NetworkState]:
         """The outputs of all heads [B, heads · width], and the network's new state."""
         outputs, network = self.network.apply(params, batch.context.network, batch.inputs, batch.context.key)
-        if (shape := getattr(outputs, "shape", type(outputs))) != (
-            len(batch.inputs),
-            self.heads * self.width,
-        ):
-            raise ValueError(
-                f"The network gave logits {shape}, not {(len(batch.inputs), self.heads * self.width)}."
-            )
+        shape, wanted = getattr(outputs, "shape", type(outputs)), (len(batch.inputs), self.heads * self.width)
+        if shape != wanted:
+            raise ValueError(f"The network gave logits {shape}, not {wanted}.")
         return outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32)), network
 
     def loss(self, outputs: jax.Array, batch: Batch) -> jax.Array:
@@ -182,6 +178,11 @@ class Learner:
 
     def _allowed_outputs(self, params: PyTree, batch: Batch) -> jax.Array:
         return _only_allowed(self.model.outputs(params, batch), batch.context)
+
+
+def padded_size(*parts: Sized) -> int:
+    """The least power of two that holds any of `parts`: few shapes to compile, and little padding."""
+    return 1 << (max(map(len, parts)) - 1).bit_length()
 
 
 def _only_allowed(outputs: jax.Array, context: Context) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from natgrad.checks import NotFiniteError
-from natgrad.continual.learner import EXCLUDED, Examples
+from natgrad.continual.learner import EXCLUDED, Examples, padded_size
 from natgrad.continual.records import Run
 from natgrad.continual.reports.metrics import calibration_error, r_squared, shared_temperature
 from natgrad.continual.strategies.base import RunState, Strategy
@@ -15,11 +15,14 @@ from natgrad.continual.streams import Stream, Tasks, View, targets_of
 
 Metrics = Mapping[str, Callable[[np.ndarray, np.ndarray], Any]]
 _SAMPLE = 512  # rows of a task behind a point of the learning curves
+_TEMPERATURE_ROWS = 1024  # validation rows of each task behind the temperature
 
 
-def outputs_of(strategy: Strategy, predictor: RunState, examples: Examples, view: View) -> np.ndarray:
-    """The strategy's outputs [n, width] for the `examples` of one task."""
-    batches = strategy.learner.batches(predictor.network, examples, view)
+def outputs_of(
+    strategy: Strategy, predictor: RunState, examples: Examples, view: View, most: int
+) -> np.ndarray:
+    """The strategy's outputs [n, width] for the `examples` of one task, at `most` that many at a time."""
+    batches = strategy.learner.batches(predictor.network, examples, view, most)
     outputs = np.concatenate(jax.device_get([strategy.predict(predictor, batch) for batch in batches]))
     if outputs.shape[1:] != (width := strategy.learner.width,):
         raise ValueError(
@@ -33,7 +36,7 @@ class Examiner:
 
     def __init__(self, strategy: Strategy, stream: Stream, tasks: Tasks, metrics: Metrics) -> None:
         self.strategy, self.stream, self.tasks, self.metrics = strategy, stream, tasks, metrics
-        self.view = jax.device_put(tasks.view)
+        self.view, self._most = jax.device_put(tasks.view), padded_size(*tasks.test, *tasks.validation)
 
     def scores(self, predictor: RunState, rows: list[np.ndarray]) -> list[float]:
         """The score on each task's `rows`."""
@@ -52,7 +55,7 @@ class Examiner:
         if settings.validation and not (settings.refit or settings.regression):
             held = enumerate(self.tasks.validation[:seen])
             temperature = shared_temperature(
-                [self._predict(predictor, rows[: 2 * _SAMPLE], t) for t, rows in held]
+                [self._predict(predictor, rows[:_TEMPERATURE_ROWS], t) for t, rows in held]
             )
         scores, point, errors, own = [], [], [], []
         for task, rows in enumerate(self.tasks.test):
@@ -75,7 +78,7 @@ class Examiner:
 
     def _predict(self, predictor: RunState, rows: np.ndarray, task: int) -> tuple[np.ndarray, np.ndarray]:
         examples = Examples(self.stream.x[rows], self.stream.y[rows], np.int32(task))
-        outputs = outputs_of(self.strategy, predictor, examples, self.view)
+        outputs = outputs_of(self.strategy, predictor, examples, self.view, self._most)
         if not np.isfinite(outputs).all():
             raise NotFiniteError(f"The outputs of {self.strategy.method.name!r} are not finite.")
         return outputs, np.asarray(targets_of(self.stream.y, self.tasks.view, rows, task))  # type: ignore[arg-type]

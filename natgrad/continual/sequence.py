@@ -63,10 +63,8 @@ class Member:
         self.trainer, self.strategy, self.pool, self.shared = trainer, trainer.strategy, pool, shared
         self.stream, settings = shared.stream, shared.stream.settings
         self.final, self.tasks = run.split == "test", self.stream.draw(run.seed)
-        self.examiner, self.train = (
-            Examiner(self.strategy, self.stream, self.tasks, shared.metrics),
-            self.tasks.train,
-        )
+        self.examiner = Examiner(self.strategy, self.stream, self.tasks, shared.metrics)
+        self.train = self.tasks.train
         if self.final and settings.refit:
             self.train = [np.append(*rows) for rows in zip(self.train, self.tasks.validation, strict=True)]
         self.most = steps_of(self.strategy.method, settings.steps)
@@ -120,14 +118,12 @@ class Member:
 
     def pause(self, step: int, loss: float | None, moved: bool) -> None:
         """Add a point to the learning curves, in the course of a task."""
-        point = None
-        if self.final:
-            repeats = not moved and self.run.curve
-            point = (
-                self.run.curve[-1]
-                if repeats
-                else self.examiner.curve_point(self.strategy.predictor(self.state))
-            )
+        if not self.final:
+            point = None
+        elif self.run.curve and not moved:
+            point = self.run.curve[-1]
+        else:
+            point = self.examiner.curve_point(self.strategy.predictor(self.state))
         self._note(step, loss, point, None)
 
     def finish_task(self, loss: float | None) -> None:

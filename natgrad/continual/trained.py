@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from natgrad.continual.learner import Examples
+from natgrad.continual.learner import Examples, padded_size
 from natgrad.continual.learners import backbone_of, features_stand_still, learner_maker
 from natgrad.continual.measuring import outputs_of
 from natgrad.continual.methods import Method, from_python
@@ -90,7 +90,7 @@ class TrainedModel:
         x = self._encoded(inputs)
         labels = np.zeros((len(x), self._strategy.learner.width), np.float32) if settings.regression else None
         examples = Examples(x, np.zeros(len(x), np.int32) if labels is None else labels, np.int32(task or 0))
-        outputs = outputs_of(self._strategy, self._predictor, examples, self._view)
+        outputs = outputs_of(self._strategy, self._predictor, examples, self._view, padded_size(x))
         return (
             outputs * self._encoding.target_scale + self._encoding.target_shift
             if settings.regression

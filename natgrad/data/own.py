@@ -97,12 +97,12 @@ def _test_rows(table: Table, path: Path) -> np.ndarray:
         test = held_out_rows(groups if y is None else groups * len(table.classes) + y)
     for kind, indices, names in (("class", y, table.classes), ("task", tasks, table.task_names)):
         if indices is not None and (lone := np.setxor1d(indices[test], indices[~test])).size:
-            hint = " If the label is a number to predict, see --regression." * names[lone[0]].isdigit()
+            maybe_number = kind == "class" and path.is_file() and names[lone[0]].isdigit()
+            hint = " If the label is a number to predict, see --regression." if maybe_number else ""
             raise ValueError(
                 f"{path}: {kind} {quote(names[lone[0]])}, with {np.sum(indices == lone[0])} row(s), "
                 "is not in both the training and the test data. Check its spelling, add rows or delete it."
                 + hint
-                * (kind == "class" and path.is_file())
             )
     return test
 

@@ -162,8 +162,6 @@ def _with_test(train: _File, test: _File, path: object, test_path: object) -> _F
         labels = joined(train.labels, test.labels)
     else:
         labels = np.concatenate([train.labels, test.labels])
-    x, tasks = (
-        np.concatenate([train.features, x]),
-        train.tasks and test.tasks and joined(train.tasks, test.tasks),
-    )
+    x = np.concatenate([train.features, x])
+    tasks = train.tasks and test.tasks and joined(train.tasks, test.tasks)
     return _File(x, train.columns, labels, tasks, np.arange(len(x)) >= len(train.features))

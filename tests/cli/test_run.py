@@ -51,6 +51,7 @@ def test_the_bare_command_shows_forgetting_and_its_cure_and_repeats_no_work(caps
     assert (out / "record.json").read_bytes() == record
 
 
+@pytest.mark.slow
 def test_flags_override_a_toml_file_a_record_repeats_its_run_and_plot_compares(capsys):
     Path("a.toml").write_text(
         'stream = "rotated"\ntasks = 2\nsteps = 99\nhidden = []\nseeds = 2\n'

@@ -66,6 +66,7 @@ class Uneven(Strategy):
     [Method("ng", "kfac-ewc", steps=4), Method("sgd", "si", replay=8, head="ridge", strategy=Uneven)],
     ids=lambda method: method.name,
 )
+@pytest.mark.slow
 def test_an_accelerator_takes_its_seeds_side_by_side_and_gives_the_results_of_a_cpu(method, monkeypatch):
     results, stack, widths = [], Trainer.stack, []
     monkeypatch.setattr(Trainer, "stack", lambda self, runs: widths.append(len(runs)) or stack(self, runs))
@@ -78,6 +79,7 @@ def test_an_accelerator_takes_its_seeds_side_by_side_and_gives_the_results_of_a_
     np.testing.assert_allclose(*results, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_convolutions_are_stepped_from_python_on_a_cpu_alone_to_the_same_result(monkeypatch):
     images = np.random.default_rng(0).integers(256, size=(20, 4, 4), dtype=np.uint8)
     tasks = [Task(*[(images, np.arange(20) % 2)] * 2)]

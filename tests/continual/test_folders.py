@@ -23,9 +23,19 @@ pytestmark = pytest.mark.float32
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
-def test_a_fault_in_any_write_leaves_a_folder_that_resumes_to_the_same_result(tmp_path, monkeypatch, fault):
+@pytest.mark.parametrize(
+    ("width", "failures", "lost"),
+    [
+        (1, (4, 4, 4, 6), 4),  # a checkpoint, the weights, the record, a checkpoint of the next seed
+        (2, (4, 6, 5), 1 + 1 + 2),  # as on an accelerator: the record follows the last task of both runs
+    ],
+)
+def test_a_fault_in_any_write_leaves_a_folder_that_resumes_to_the_same_result(
+    tmp_path, monkeypatch, fault, width, failures, lost
+):
     method, writes, trained = Method("adam", "l2", rate=0.1, online=False), [], []
-    options = {"seeds": 2, "side_by_side": 1, "out": tmp_path}
+    options, devices = {"seeds": 2, "side_by_side": width, "out": tmp_path}, jax.local_devices()
+    monkeypatch.setattr(jax, "local_devices", lambda: devices[:1])  # several would write in any order
     expected, sync, finish = go([method], **options | {"out": None}), os.fsync, sequence.Member.finish_task
 
     def failing(descriptor):
@@ -36,14 +46,14 @@ def test_a_fault_in_any_write_leaves_a_folder_that_resumes_to_the_same_result(tm
 
     monkeypatch.setattr(os, "fsync", failing)
     monkeypatch.setattr(sequence.Member, "finish_task", lambda *a: trained.append(1) or finish(*a))
-    for allowed in (4, 4, 4, 6):  # noqa: B007  a checkpoint, the weights, the record, a checkpoint of the next seed
+    for allowed in failures:  # noqa: B007
         writes.clear()
         with pytest.raises(type(fault)):
             go([method], **options)
         assert read_record(tmp_path).methods == [method]
     allowed = 0
     assert numbers(go([method], **options)) == numbers(expected) == numbers(read_record(tmp_path))
-    assert len(trained) == 2 * 3 + 4  # each fault lost one task's work
+    assert len(trained) == 2 * 3 + lost
     assert {path.name for path in tmp_path.iterdir()} <= {"record.json", ".lock", "weights"}
 
 

@@ -164,6 +164,7 @@ def test_the_resnet_has_the_published_size_and_is_seen_to_convolve():
     assert convolves(network.apply, params, state, image, None)
 
 
+@pytest.mark.slow
 def test_a_resnet_under_ewc_and_replay_resumes_to_the_same_result(tmp_path):
     images = np.random.default_rng(0).integers(256, size=(3, 30, 4, 4), dtype=np.uint8)
     tasks = [Task(*[(x, np.arange(30) % 2)] * 2) for x in images[:2]]
@@ -228,6 +229,7 @@ def test_a_frozen_layer_stands_still_and_is_not_stored_twice():
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 1}, {"fine_tune": True, "freeze": "backbone/words"}])
+@pytest.mark.slow
 def test_a_backbone_reads_raw_text_in_the_saved_model(options, tmp_path, monkeypatch):
     monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / name)
     write_backbone(tmp_path / "bert")

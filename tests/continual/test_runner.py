@@ -121,6 +121,7 @@ def test_zero_strength_is_plain_training_and_a_diverged_run_stops_no_other():
     assert [(row["seeds"], row["diverged"]) for row in summarize(record)] == [(0, 1), (1, 0), (1, 0)]
 
 
+@pytest.mark.slow
 def test_seeds_tasks_and_sweep_values_share_one_trace():
     traces = []
 
@@ -210,7 +211,7 @@ def test_skipped_steps_are_reported_and_too_many_are_a_divergence():
 
         def update(self, state, grads, batch, step):
             return super().update(
-                state, jnp.where(step.number < step.values["bad"], jnp.nan, grads), batch, step
+                state, jnp.where(jnp.float32(step.number) < step.values["bad"], jnp.nan, grads), batch, step
             )
 
     def guarded(rate):
@@ -234,13 +235,8 @@ def test_metrics_transfer_and_a_callback_follow_their_definitions(tmp_path):
     def margin(outputs, targets):
         return outputs[np.arange(len(targets)), targets].mean()
 
-    events, tasks = (
-        [],
-        [
-            Task(task.train, tuple(part[:n] for part in task.test))
-            for task, n in zip(TASKS, (20, 50, 100), strict=True)
-        ],
-    )
+    events, sizes = [], (20, 50, 100)
+    tasks = [Task(t.train, (t.test[0][:n], t.test[1][:n])) for t, n in zip(TASKS, sizes, strict=True)]
     record = go(["sgd"], tasks=tasks, metrics={"margin": margin}, callback=events.append, out=tmp_path)
     (result,), (row,) = record.runs, summarize(record)
     weights = [np.zeros((4, 3)), *(event.model.params for event in events[1::2])]
@@ -296,3 +292,19 @@ def test_a_fisher_of_few_rows_is_not_padded_beyond_them():
 
     go([Method("sgd", flat)], dataclasses.replace(SMALL, fisher_rows=5))
     assert rows == [[(5, 1)], [(5, 5)], [(5, 5)]]
+
+
+def test_a_small_task_is_padded_to_the_next_power_of_two():
+    sizes = set()
+
+    class Watching(Strategy):
+        def end_task(self, state, task):
+            sizes.update(("train", len(batch.inputs)) for batch in self.batches(state, task))
+            return state
+
+        def predict(self, predictor, batch):
+            sizes.add(("test", len(batch.inputs)))
+            return super().predict(predictor, batch)
+
+    go([Method("sgd", strategy=Watching)])
+    assert sizes == {("train", 16), ("test", 128)}  # for 16 and 100 rows

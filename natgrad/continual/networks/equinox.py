@@ -31,9 +31,8 @@ def from_module(made: Any, make: Callable[[jax.Array], Any]) -> Adapter:
             options = switches(module.__call__, key is not None) | ({"key": row_key} if random else {})
             if state is None:
                 return module(x, **options), None
-            return module(
-                x, state=jax.tree.map(lambda leaf: leaf, state), **options
-            )  # a call uses a state up
+            copy = jax.tree.map(lambda leaf: leaf, state)  # a call uses a state up
+            return module(x, state=copy, **options)
 
         keys = None if key is None else jax.random.split(key, len(x))
         outputs, changed = jax.vmap(one, out_axes=(0, None), axis_name=axis)(x, keys)

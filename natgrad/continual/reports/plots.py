@@ -99,13 +99,10 @@ def _memory(every: list[Series]) -> Figure | None:
                 style = {"marker": "*"} | _style(index, one) | {"linestyle": "", "markersize": 6}
                 points[one.label] = ax.errorbar(stored[-1], mean, np.nan_to_num(error), **style)
         least = min((size for size in stored if size), default=1)
-        decade = 10 ** np.floor(np.log10(least))
-        ax.set_xscale(
-            "symlog", linthresh=decade, linscale=0.4
-        )  # so that a method that stores nothing is shown
-        ax.set_xlim(
-            -0.3 * decade if 0 in stored else 0.9 * decade, 10 ** np.ceil(np.log10(1.2 * max(*stored, least)))
-        )
+        first, last = np.floor(np.log10(least)), np.ceil(np.log10(1.2 * max(*stored, least)))
+        # The axis starts linear, to show a method that stores nothing, and leaves room there for two labels.
+        ax.set_xscale("symlog", linthresh=10**first, linscale=(last - first) / 6)
+        ax.set_xlim((-0.3 if 0 in stored else 0.9) * 10**first, 10**last)
         ax.xaxis.set_major_formatter(EngFormatter("B"))
         ax.set(
             xlabel="Stored bytes", ylabel=f"Final mean {score_name(every)} (%)", title=plain(caption(every))

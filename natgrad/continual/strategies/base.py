@@ -15,7 +15,7 @@ import optax
 
 from natgrad.branching import when
 from natgrad.checks import PyTree
-from natgrad.continual.learner import Examples, Learner
+from natgrad.continual.learner import Examples, Learner, padded_size
 from natgrad.continual.networks.parts import NetworkState
 from natgrad.continual.strategies.optimizers import make_optimizer, recipe_of
 from natgrad.continual.streams import View
@@ -209,8 +209,9 @@ class Strategy:
 
     def batches(self, state: RunState, task: CurrentTask, limit: int | None = None) -> Iterator[Batch]:
         """No hook: the task's training examples, or `limit` of them, as batches for `natgrad.fisher`."""
-        # Every limited call shares one shape, and so one compilation, with the Fishers.
-        most = limit and self.learner.settings.fisher_rows
+        most, fisher_rows = padded_size(*task.rows), self.learner.settings.fisher_rows
+        if limit and fisher_rows:  # every limited call shares one shape, and so one compilation
+            most = min(most, fisher_rows)
         return self.learner.batches(state.network, task.examples(limit), task.view, most)
 
     def objective(

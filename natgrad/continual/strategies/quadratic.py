@@ -47,10 +47,8 @@ class Quadratic(Strategy):
         state = super().end_task(state, task)
         if task.last:
             return state
-        term, terms = (
-            self._term(state, task, self.learner.settings.fisher_rows),
-            list(state.memory["penalty"]),
-        )
+        term = self._term(state, task, self.learner.settings.fisher_rows)
+        terms = list(state.memory["penalty"])
         if self.method.online:
             terms[0] = terms[0].consolidate(term.fisher, state.params)
         else:

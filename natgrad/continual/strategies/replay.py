@@ -33,10 +33,8 @@ class Replay(Strategy):
 
     def end_task(self, state: RunState, task: CurrentTask) -> RunState:
         state, new = super().end_task(state, task), _by_row(task.examples())
-        stored, seen = (
-            jax.tree.map(np.array, state.memory["replay"]["examples"]),
-            int(state.memory["replay"]["seen"]),
-        )
+        stored = jax.tree.map(np.array, state.memory["replay"]["examples"])
+        seen = int(state.memory["replay"]["seen"])
         slots = reservoir_slots(np.random.default_rng(task.key), seen, len(new.inputs), len(stored.inputs))
         for row in np.flatnonzero(slots < len(stored.inputs)):
             for kept, offered in zip(stored, new, strict=True):

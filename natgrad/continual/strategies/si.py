@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from natgrad.checks import PyTree
@@ -27,10 +28,9 @@ class SynapticIntelligence(Quadratic):
 
     def update(self, state: RunState, grads: PyTree, batch: Batch, step: Step) -> RunState:
         new = super().update(state, grads, batch, step)
-        parts = state.memory["omega"], grads, new.params, state.params
-        return new.remember(
-            omega=jax.tree.map(lambda omega, g, after, before: omega - g * (after - before), *parts)
-        )
+        delta = jax.tree.map(jnp.subtract, new.params, state.params)
+        omega = jax.tree.map(lambda omega, g, delta: omega - g * delta, state.memory["omega"], grads, delta)
+        return new.remember(omega=omega)
 
     def importance(self, state: RunState, task: CurrentTask, limit: int | None) -> Operator:
         def ratio(omega: np.ndarray, end: np.ndarray, start: np.ndarray) -> np.ndarray:

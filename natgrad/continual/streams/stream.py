@@ -104,10 +104,8 @@ class Stream:
         elif stream == "rotated":
             angles = np.arange(self.count) * 180 / self.count
             sources, weights = map(np.stack, zip(*(rotation(shape, angle) for angle in angles), strict=True))
-            view, names = (
-                view._replace(pixels=sources, weights=weights),
-                [f"{angle:.3g}°" for angle in angles],
-            )
+            view = view._replace(pixels=sources, weights=weights)
+            names = [f"{angle:.3g}°" for angle in angles]
         elif self.owner is not None:
             members = [rows[self.owner[rows] == task] for task in range(self.count)]
             names = list(self.task_names)
