@@ -138,6 +138,7 @@ def test_a_function_is_told_from_another_by_all_that_it_holds():
     assert identify(counting) == before
 
 
+@pytest.mark.free_promotion  # in optax.noisy_sgd
 def test_an_object_that_changes_as_it_runs_and_an_optimizer_with_a_key_both_resume(tmp_path):
     class Noisy:
         calls = 0

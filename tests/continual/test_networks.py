@@ -70,15 +70,27 @@ def by_hand(outputs):
     def apply(w, moments, x, key):
         if key is None:
             return (x - moments[0]) / moments[1] ** 0.5 @ w, moments
-        return (x - x.mean(0)) / x.std(0) * jax.random.bernoulli(key, 0.5, x.shape) @ w, (x.mean(0), x.var(0))
+        mean, variance = x.mean(0, keepdims=True), x.var(0, keepdims=True)
+        kept = jnp.where(jax.random.bernoulli(key, 0.5, x.shape), (x - mean) / variance**0.5, 0)
+        return kept @ w, (mean, variance)
 
-    return StatefulNetwork(
-        lambda key, x: (jax.random.normal(key, (4, outputs)), (x[0] * 0, x[0] ** 0)), apply
-    )
+    return StatefulNetwork(lambda key, x: (jax.random.normal(key, (4, outputs)), (x * 0, x**0)), apply)
+
+
+EQUINOX = pytest.mark.free_promotion  # its BatchNorm raises a float to an integer power
 
 
 @pytest.mark.parametrize(
-    "own", [Switched, unswitched, as_functions, as_wrappers, in_nnx, in_equinox, by_hand]
+    "own",
+    [
+        Switched,
+        unswitched,
+        as_functions,
+        as_wrappers,
+        in_nnx,
+        pytest.param(in_equinox, marks=EQUINOX),
+        by_hand,
+    ],
 )
 def test_statistics_track_the_data_and_dropout_acts_in_training_alone(own):
     network = make_network(SMALL, 3, own, X[:1])
@@ -102,7 +114,8 @@ def test_statistics_track_the_data_and_dropout_acts_in_training_alone(own):
 
 
 @pytest.mark.parametrize(
-    ("own", "method"), [(as_functions, "adam"), (in_nnx, "sgd+ewc"), (in_equinox, "sgd+kfac-ewc")]
+    ("own", "method"),
+    [(as_functions, "adam"), (in_nnx, "sgd+ewc"), pytest.param(in_equinox, "sgd+kfac-ewc", marks=EQUINOX)],
 )
 def test_a_network_with_a_state_trains_and_is_saved_with_it(own, method, tmp_path):
     tasks = [Task(*((3 + x, y) for x, y in task[:2])) for task in TASKS[:2]]
@@ -124,7 +137,7 @@ def test_a_module_that_brings_its_weights_is_known_by_them(tmp_path):
 
 def test_a_network_that_the_runner_cannot_use_is_refused_with_the_way_out():
     counted = Network(lambda *_: {"w": jnp.ones((4, 3)), "batch_stats": jnp.ones(4)}, lambda v, x: x @ v["w"])
-    scaled = Network(lambda *_: jnp.ones(3), lambda w, x: x[:, :3] * w)
+    scaled = Network(lambda *_: jnp.ones((1, 3)), lambda w, x: x[:, :3] * w)
     for made, method, message in (
         (counted, "sgd", "no linen module updates them"),
         (scaled, "frozen+mean", "has `features`"),
