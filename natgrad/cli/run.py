@@ -29,7 +29,8 @@ class Options:
     settings: tyro.conf.OmitArgPrefixes[Annotated[Settings, tyro.conf.arg(name="")]]
     methods: tuple[str, ...] = METHODS
     """An optimizer (sgd, adam, muon, kfac, ng) with any of a penalty (+l2, +ewc, +kfac-ewc, +si, +mas, +lwf),
-    +replay and a head (+mean, +ridge, +gaussian); frozen with a head; joint; or a name in --config."""
+    +replay and a head (+mean, +ridge, +gaussian); frozen with a head; fisher-ridge; joint; or a name in
+    --config."""
     seeds: int = 1
     """Final runs of each method."""
     rate: tuple[float, ...] = ()
@@ -50,6 +51,8 @@ class Options:
     """The examples that each method with replay stores. Default: 1000."""
     expand: int | None = None
     """Random ReLU features for every exact head. Default: 4000 in frozen+ridge, and else 0."""
+    skip: int | None = None
+    """Random ReLU features of the inputs, for every ridge head. Default: 2700 in fisher-ridge, and else 0."""
     shrinkage: tuple[float, ...] = ()
     """That of every ridge and Gaussian head. Several values make a sweep."""
     covariance: Literal["pooled", "per-class"] | None = None
@@ -130,6 +133,7 @@ def _with_flags(methods: list[Method], options: Options) -> list[Method]:
         "damping": lambda method: method.optimizer == "ng",
         "replay": lambda method: method.replay,
         "expand": lambda method: method.head != "linear",
+        "skip": lambda method: method.head == "ridge",
         "shrinkage": lambda method: "shrinkage" in method.hyperparameters,
         "covariance": lambda method: method.head == "gaussian",
     }

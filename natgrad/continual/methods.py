@@ -18,6 +18,7 @@ from natgrad.continual.strategies.quadratic import layer_weights as layer_weight
 
 _REPLAY = 1000  # examples, in a name with +replay
 _EXPAND = 4000  # random features, in frozen+ridge
+_FISHER_RIDGE: dict[str, Any] = {"head": "ridge", "skip": 2700, "transport": True, "strength": 3}
 _CODE = ("optimizer", "penalty", "strategy")
 
 
@@ -47,6 +48,8 @@ class Method:
         replay: The number of examples to store and replay.
         head: What predicts: the network's own "linear" layer, or an exact head on its features.
         expand: Give the exact head this many random ReLU features of the network's features.
+        skip: Give the ridge head this many random ReLU features of the network's inputs too. They never drift.
+        transport: After each task, move the ridge head's sums by an affine map from old features to new.
         covariance: That of the Gaussian head.
         frozen: True never trains the network, and "after-first" trains it on the first task alone.
         strategy: A subclass of `Strategy`.
@@ -73,6 +76,8 @@ class Method:
     replay: NonNegativeInt = 0
     head: Literal["linear", "mean", "ridge", "gaussian"] = "linear"
     expand: NonNegativeInt = 0
+    skip: NonNegativeInt = 0
+    transport: bool = False
     covariance: Literal["pooled", "per-class"] = "pooled"
     frozen: bool | Literal["after-first"] = False
     strategy: Any = None
@@ -151,6 +156,10 @@ def _check_options(method: Method) -> None:
         ),
         "frozen and expand need an exact head: mean, ridge or gaussian.": (method.frozen or method.expand)
         and not exact,
+        "skip and transport need the ridge head.": (method.skip or method.transport) and method.head != "ridge",
+        "transport follows the network's features, so it goes with neither frozen nor expand.": (
+            method.transport and (method.frozen or method.expand)
+        ),
         "A frozen network has no use for a penalty or for replay.": method.frozen and extras,
         "Only the gaussian head has a covariance.": method.covariance != "pooled"
         and method.head != "gaussian",
@@ -197,11 +206,13 @@ def _hyperparameters(method: Method) -> dict[str, tuple[float, ...]]:
 
 
 def as_method(method: "Method | str") -> Method:
-    """The method that a name such as "adam+ewc", "adam+replay", "frozen+ridge" or "joint" stands for."""
+    """The method that a name such as "adam+ewc", "adam+replay", "fisher-ridge" or "joint" stands for."""
     if isinstance(method, Method):
         return method
     if method == "joint":
         return Method("adam", joint=True)
+    if method == "fisher-ridge":
+        return Method("kfac", "kfac-ewc", name=method, **_FISHER_RIDGE)
     first, *words = method.split("+")
     options: dict[str, Any] = (
         {"optimizer": "adam", "frozen": True} if first == "frozen" else {"optimizer": first}

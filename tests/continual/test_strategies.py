@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from natgrad.continual import Method, Network, Strategy, Task, load_model, summarize
+from natgrad.continual import Method, Network, Settings, Strategy, Task, load_model, summarize
 from natgrad.continual.methods import as_method
+from natgrad.continual.strategies.drift import drift_map, whitening
 from natgrad.continual.strategies.head import random_projection
 from natgrad.continual.strategies.replay import reservoir_slots
 from tests.runs import SMALL, TASKS, go, interrupt_in, linear, models, numbers, training_rows
@@ -229,10 +230,68 @@ def test_features_learn_through_their_tasks_classes_under_their_own_fisher():
             u, v = u - 0.1 * (x.T @ slope @ v.T + pull * (u - anchor)), v - 0.1 * (x @ u).T @ slope
         np.testing.assert_allclose(found["held"][task].params["u"], u, atol=1e-4)
     assert not penalties[0]["v"].any()
-    np.testing.assert_allclose(penalties[0]["u"].mean(), np.mean(rows[0][0] ** 2), rtol=0.4)  # 64 draws
+    covariance = np.cov(rows[0][0] @ found["held"][0].params["u"], rowvar=False, bias=True)
+    metric = np.linalg.inv(covariance + 0.1 * np.trace(covariance) / 4 * np.eye(4))
+    expected = np.outer(np.mean(rows[0][0] ** 2, 0), np.diag(metric)) / np.vdot(metric, covariance)
+    np.testing.assert_allclose(penalties[0]["u"].mean(), expected.mean(), rtol=0.4)  # 64 draws
     np.testing.assert_allclose(
         found["sgd+frozen+mean"][-1].params["u"], found["held"][0].params["u"], atol=1e-6
     )
+
+
+def test_whitening_gives_drift_the_same_size_whatever_the_features_scale_and_axes():
+    rng = np.random.default_rng(0)
+    x, drift = rng.normal(size=(2, 50, 4)) * [1, 10, 0.1, 0]
+    turn = 1000 * stats.ortho_group.rvs(4, random_state=0)
+    np.testing.assert_allclose((x @ whitening(x)).var(0).sum(), 1, rtol=1e-5)
+    np.testing.assert_allclose(
+        *(np.sum((drift @ m @ whitening(x @ m + 5)) ** 2, 1) for m in (np.eye(4), turn)), rtol=1e-4
+    )
+
+
+def test_the_drift_map_finds_an_affine_map_and_its_noise_and_leaves_unseen_directions_alone():
+    rng = np.random.default_rng(0)
+    before, truth = rng.normal(size=(20_000, 3)) * [1, 1, 0] + [1, 2, 0], rng.normal(size=(3, 3))
+    matrix, offset, noise = drift_map(before, before @ truth + 4 + rng.normal(size=(20_000, 3)) * [0, 0.5, 0])
+    np.testing.assert_allclose(matrix, [*truth[:2], [0, 0, 1]], atol=0.02)
+    np.testing.assert_allclose(offset, 4, atol=0.03)
+    np.testing.assert_allclose(noise, np.diag([0, 0.25, 0]), atol=0.01)
+
+
+def test_transported_sums_are_those_of_all_the_data_under_the_last_features_if_these_drift_linearly(tmp_path):
+    start = {"u": np.eye(4, dtype="f"), "v": np.random.default_rng(0).normal(size=(4, 6)).astype("f")}
+    options = {"network": lambda _: Network(lambda *_: start, lambda p, x: x @ p["u"] @ p["v"])}
+    methods = [
+        Method("sgd", head="ridge", skip=7, transport=transport, name=str(transport), rate=0.2)
+        for transport in (True, False)
+    ]
+    go(methods, CLASS, tasks=SPLIT, out=tmp_path, **options)
+    x, y = map(np.concatenate, zip(*training_rows(CLASS, SPLIT), strict=True))
+
+    def error(name):
+        model = load_model(tmp_path, name, **options)
+        blocks = [lambda x: x @ model.params["u"], lambda x: np.maximum(x @ random_projection(0, 4, 7), 0)]
+
+        def columns(points):  # each block at a total variance of 1, so that one λ serves both
+            return np.hstack([block(points) / np.sqrt(block(x).var(0).sum()) for block in blocks])
+
+        return abs(model.outputs(POINTS) - ridge(columns(x), np.eye(6)[y], columns(POINTS), 0.05)).mean()
+
+    assert error("True") < 0.1 * error("False")
+
+
+@pytest.mark.slow
+def test_fisher_ridge_learns_the_digits_class_by_class():
+    method = dataclasses.replace(as_method("fisher-ridge"), skip=300)
+    settings = Settings(stream="split", scenario="class", hidden=(20,), steps=20, curve_points=1)
+    assert summarize(go([method], settings, tasks=None, network=None))[0]["average"] > 0.96
+
+
+def test_whole_numbers_have_no_random_features():
+    tasks = [Task(*((x.astype(int), y) for x, y in task[:2])) for task in SPLIT]
+    network = Network(lambda *_: jnp.zeros((4, 6)), lambda w, x: x.astype(w.dtype) @ w)
+    with pytest.raises(ValueError, match="--skip 0"):
+        go(["fisher-ridge"], CLASS, tasks=tasks, network=lambda _: network)
 
 
 class Rehearsal(Strategy):

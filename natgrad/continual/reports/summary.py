@@ -33,6 +33,7 @@ _SETTINGS = (
     "loss",
     "replay",
     "expand",
+    "skip",
     "covariance",
 )
 COLUMNS = ("method", "protocol", "seeds", "diverged", *_PERCENT, "seconds", "stored bytes", *_SETTINGS)
@@ -141,6 +142,7 @@ def _settings(method: Method, record: Record) -> dict[str, Any]:
         "loss": method.loss if method.loss == "squared" else None,
         "replay": method.replay or None,
         "expand": method.expand or None,
+        "skip": method.skip or None,
         "covariance": method.covariance if method.head == "gaussian" else None,
     }
 

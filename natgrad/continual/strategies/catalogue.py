@@ -12,7 +12,7 @@ from natgrad.continual.strategies.lwf import LearningWithoutForgetting
 from natgrad.continual.strategies.mas import MemoryAwareSynapses
 from natgrad.continual.strategies.mean import MeanHead
 from natgrad.continual.strategies.replay import Replay
-from natgrad.continual.strategies.ridge import RidgeHead
+from natgrad.continual.strategies.ridge import RidgeHead, TransportedRidgeHead
 from natgrad.continual.strategies.si import SynapticIntelligence
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def parts_of(method: "Method") -> list[type[Strategy]]:
     parts = [
         method.strategy,
         {True: Frozen, "after-first": FrozenAfterFirst}.get(method.frozen),
-        HEADS.get(method.head),
+        TransportedRidgeHead if method.transport else HEADS.get(method.head),
         method.joint and Joint,
         method.replay and Replay,
         method.penalty is not None and PENALTIES.get(str(method.penalty), GivenPenalty),

@@ -1,5 +1,6 @@
 """Elastic weight consolidation (Kirkpatrick et al., 2017), and its kin with another F."""
 
+import functools
 from typing import ClassVar
 
 import jax
@@ -7,28 +8,36 @@ import numpy as np
 
 import natgrad
 from natgrad.continual.strategies.base import CurrentTask, RunState
+from natgrad.continual.strategies.drift import whitening
 from natgrad.continual.strategies.quadratic import Quadratic
+from natgrad.likelihoods import Gaussian
 from natgrad.operators import Diagonal, Operator
 
 
 class DiagonalEWC(Quadratic):
-    """F is the diagonal of the Fisher: that of the outputs or, under an exact head, that of the features."""
+    """F is the diagonal of the Fisher: that of the outputs or, under an exact head, the whitened features'."""
 
     structure: ClassVar[str] = "diagonal"
 
-    @property
-    def protected(self) -> natgrad.Model:
-        """The model whose predictions the penalty holds still."""
-        return self.learner.model if self.method.head == "linear" else self.learner.feature_model
-
     def importance(self, state: RunState, task: CurrentTask, limit: int | None) -> Operator:
-        batches = self.batches(state, task, limit)
-        if self.method.head != "linear":  # the features have no targets
-            batches = (batch._replace(targets=None) for batch in batches)
+        model, batches = self.learner.model, self.batches(state, task, limit)
+        if self.method.head != "linear":
+            parts = [
+                np.asarray(self.learner.features(state.params, batch))[np.asarray(batch.weights) > 0]
+                for batch in self.batches(state, task, limit)
+            ]
+            model, matrix = self._whitened_features, whitening(np.concatenate(parts))
+            batches = (batch._replace(targets=None, context=(batch.context, matrix)) for batch in batches)
         estimator = self.method.estimator
         return natgrad.fisher(
-            self.protected, state.params, batches, structure=self.structure, estimator=estimator, key=task.key
+            model, state.params, batches, structure=self.structure, estimator=estimator, key=task.key
         )
+
+    @functools.cached_property
+    def _whitened_features(self) -> natgrad.Model:
+        """The features times a matrix, which comes with the context, as the mean of a unit Gaussian."""
+        features = self.learner.feature_model.apply
+        return natgrad.Model(lambda params, x, context: features(params, x, context[0]) @ context[1], Gaussian())
 
 
 class KroneckerEWC(DiagonalEWC):

@@ -7,8 +7,8 @@ import numpy as np
 import scipy
 
 from natgrad.continual.strategies.base import CurrentTask
-from natgrad.continual.strategies.head import cholesky, empty_triangles, packed, unpacked
 from natgrad.continual.strategies.mean import MeanHead
+from natgrad.continual.strategies.sums import cholesky, empty_triangles, packed, unpacked
 
 
 class GaussianHead(MeanHead):

@@ -1,15 +1,15 @@
 """Exact heads: predictors that follow from sums over the features, and so forget only as those drift.
 
-The sums are formed in float64 on the host, and stored in float32, a symmetric matrix as one triangle.
+The sums are added up in float64 on the host, and stored in float32.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-import scipy
 
 from natgrad.checks import NotFiniteError
 from natgrad.continual.learner import Examples
@@ -18,6 +18,7 @@ from natgrad.memory import require_room
 from natgrad.model import Batch
 
 _BLOCK_ROWS = 4096  # of expanded features at once
+_NO_SKIP = "let the head read the network's features alone, with --skip 0."
 
 
 class ExactHead(Strategy):
@@ -41,14 +42,19 @@ class ExactHead(Strategy):
         """The scores [B, width]."""
         raise NotImplementedError
 
+    def corrected(self, statistics: Any, state: RunState, task: CurrentTask, features: np.ndarray) -> Any:
+        """The earlier tasks' `statistics`, brought up to date with the network that gave these `features`."""
+        return statistics
+
     def start(self, state: RunState, task: CurrentTask) -> RunState:
-        shape = jax.eval_shape(self.learner.features, state.params, next(self.batches(state, task, 1))).shape
-        expansion = np.array([task.seed, shape[1]], np.int32)  # all that the random features depend on
-        return (
-            super()
-            .start(state, task)
-            .remember(head=self.empty(self.method.expand or shape[1]), expansion=expansion)
-        )
+        batch = next(self.batches(state, task, 1))
+        width, skip = jax.eval_shape(self.learner.features, state.params, batch).shape[1], self.method.skip
+        if skip and batch.inputs.dtype.kind != "f":
+            raise ValueError(f"The inputs are token ids or other whole numbers, so {_NO_SKIP}")
+        require_room("The projection of the inputs", 4 * batch.inputs[0].size * skip, f"Lower --skip, or {_NO_SKIP}")
+        expansion = np.array([task.seed, width], np.int32)  # all that the random features depend on
+        head = self.empty((self.method.expand or width) + skip)
+        return super().start(state, task).remember(head=head, expansion=expansion)
 
     def batch(self, state: RunState, examples: Examples, step: Step) -> Batch:
         """A task trains the features through a softmax over its own classes, unless others are replayed."""
@@ -59,79 +65,63 @@ class ExactHead(Strategy):
 
     def end_task(self, state: RunState, task: CurrentTask) -> RunState:
         state = super().end_task(state, task)
-        batches = self.batches(state, task)
-        parts = [jax.device_get((self.learner.features(state.params, b), b.targets)) for b in batches]
-        features, targets = (
-            np.concatenate(part)[: len(task.rows[task.number])] for part in zip(*parts, strict=True)
-        )
-        if not np.isfinite(features).all():
-            raise NotFiniteError(f"The features of {self.method.name!r} are not finite.")
-        if targets.ndim == 1:
-            targets = targets[:, None] == np.arange(self.learner.width)
-        projection = self._projection(state)
-        blocks = (
-            (_expanded(features[rows], projection).astype(float), targets[rows].astype(float))
-            for rows in (slice(start, start + _BLOCK_ROWS) for start in range(0, len(features), _BLOCK_ROWS))
-        )
-        statistics = self.added(
-            jax.tree.map(lambda x: np.array(x, float), state.memory["head"]), blocks, task
-        )
+        features = self.task_features(state, task)
+        statistics = jax.tree.map(lambda x: np.array(x, float), state.memory["head"])
+        statistics = self.corrected(statistics, state, task, features)
+        statistics = self.added(statistics, self._blocks(state, task, features), task)
         return state.remember(head=jax.tree.map(lambda x: np.asarray(x, np.float32), statistics))
 
     def predictor(self, state: RunState) -> RunState:
         fitted = self.fitted(jax.device_get(state.memory["head"]))
-        return state._replace(optimizer=None, memory={"head": fitted, "projection": self._projection(state)})
+        return state._replace(optimizer=None, memory={"head": fitted} | self._projections(state))
 
     def predict(self, predictor: RunState, batch: Batch) -> Any:
-        features = _expanded(
-            np.asarray(self.learner.features(predictor.params, batch)), predictor.memory["projection"]
-        )
-        return self.scores(predictor.memory["head"], features, int(batch.context.task))
+        features = np.asarray(self.learner.features(predictor.params, batch))
+        columns = _columns(features, np.asarray(batch.inputs), predictor.memory)
+        return self.scores(predictor.memory["head"], columns, int(batch.context.task))
 
-    def _projection(self, state: RunState) -> np.ndarray | None:
+    def task_features(self, state: RunState, task: CurrentTask) -> np.ndarray:
+        """The features [n, d] of the task's training examples."""
+        parts = jax.device_get([self.learner.features(state.params, b) for b in self.batches(state, task)])
+        features = np.concatenate(parts)[: len(task.rows[task.number])]
+        if not np.isfinite(features).all():
+            raise NotFiniteError(f"The features of {self.method.name!r} are not finite.")
+        return features
+
+    def _blocks(
+        self, state: RunState, task: CurrentTask, features: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """What the head reads of the task's examples, and their one-hot or real targets, in large blocks."""
+        projections, held, done = self._projections(state), [], 0
+        for batch in self.batches(state, task):
+            rows = features[done : done + len(batch.inputs)]  # the last batch is filled up
+            done += len(rows)
+            inputs, targets = (np.asarray(x)[: len(rows)] for x in (batch.inputs, batch.targets))
+            if targets.ndim == 1:
+                targets = targets[:, None] == np.arange(self.learner.width)
+            held.append((_columns(rows, inputs, projections), targets))
+            if len(held) * len(batch.inputs) >= _BLOCK_ROWS or done == len(features):
+                x, y = (np.concatenate(part, dtype=float) for part in zip(*held, strict=True))
+                yield x, y
+                held = []
+
+    def _projections(self, state: RunState) -> dict[str, np.ndarray | None]:
         seed, width = np.asarray(state.memory["expansion"]).tolist()
-        return random_projection(seed, width, self.method.expand) if self.method.expand else None
+        shapes = {"projection": (width, self.method.expand)}
+        shapes["skip"] = (math.prod(self.learner.example.shape[1:]), self.method.skip)
+        return {name: random_projection(seed, *shape) if shape[1] else None for name, shape in shapes.items()}
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)
 def random_projection(seed: int, width: int, expand: int) -> np.ndarray:
     """[width, expand], with entries from N(0, 1 / width). NumPy keeps this stream fixed forever."""
     return np.asarray(np.random.RandomState(seed).normal(0, width**-0.5, (width, expand)), np.float32)
 
 
-def _expanded(features: np.ndarray, projection: np.ndarray | None) -> np.ndarray:
-    return features if projection is None else np.maximum(features @ projection, 0)
-
-
-def empty_triangles(count: int, width: int) -> np.ndarray:
-    """`count` symmetric matrices of zeros, packed."""
-    size = count * width * (width + 1) // 2
-    require_room("The exact head's statistics", 8 * size, "Lower --expand, or take fewer features.")
-    return np.zeros((count, size // count), np.float32)
-
-
-def packed(matrix: np.ndarray) -> np.ndarray:
-    return matrix[np.tri(len(matrix), dtype=bool)]
-
-
-def unpacked(triangle: np.ndarray, width: int) -> np.ndarray:
-    matrix, lower = np.empty((width, width)), np.tri(width, dtype=bool)
-    matrix[lower] = matrix.T[lower] = triangle
-    return matrix
-
-
-def cholesky(matrix: np.ndarray) -> np.ndarray:
-    """L, with L·Lᵀ = `matrix`, which is used up."""
-    try:
-        return scipy.linalg.cholesky(matrix.T, lower=True, overwrite_a=True)
-    except ValueError as error:
-        raise NotFiniteError("A head's sums overflowed, or its shrinkage is below their rounding.") from error
-
-
-def merged(count: float, mean: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean with the rows `x` added, and D such that they add DᵀD to the scatter Σ (x − μ)(x − μ)ᵀ.
-
-    This is the update of Chan, Golub and LeVeque, which subtracts no large sums.
-    """
-    own, share = x.mean(0), len(x) / (count + len(x))
-    return mean + share * (own - mean), np.vstack([x - own, np.sqrt(count * share) * (own - mean)])
+def _columns(features: np.ndarray, inputs: np.ndarray, projections: dict[str, Any]) -> np.ndarray:
+    """What the head reads: the features or their random ones, and then any random ones of the inputs."""
+    if projections["projection"] is not None:
+        features = np.maximum(features @ projections["projection"], 0)
+    if projections.get("skip") is None:
+        return features
+    return np.hstack([features, np.maximum(inputs.reshape(len(inputs), -1) @ projections["skip"], 0)])

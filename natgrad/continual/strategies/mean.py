@@ -7,7 +7,8 @@ import numpy as np
 
 from natgrad.continual.learner import EXCLUDED
 from natgrad.continual.strategies.base import CurrentTask
-from natgrad.continual.strategies.head import ExactHead, merged
+from natgrad.continual.strategies.head import ExactHead
+from natgrad.continual.strategies.sums import merged
 
 
 class MeanHead(ExactHead):

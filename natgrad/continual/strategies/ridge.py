@@ -7,14 +7,17 @@ import numpy as np
 import scipy
 
 from natgrad.continual.learner import EXCLUDED
-from natgrad.continual.strategies.base import CurrentTask
-from natgrad.continual.strategies.head import ExactHead, cholesky, empty_triangles, merged, packed, unpacked
+from natgrad.continual.strategies.base import CurrentTask, RunState
+from natgrad.continual.strategies.drift import drift_map
+from natgrad.continual.strategies.head import ExactHead
+from natgrad.continual.strategies.sums import cholesky, empty_triangles, merged, packed, unpacked
 
 
 class RidgeHead(ExactHead):
     """argmin Σ ‖Wᵀx + b − y‖² + λ‖W‖² over every example so far, with λ = shrinkage · mean ‖x − μ‖².
 
     So W = (Sₓₓ + λI)⁻¹·Sₓᵧ, for the scatters S about the means. In the task scenario each head has its own.
+    The method's `skip` columns have a λ of their own, since their scale is not that of the features.
     """
 
     hyperparameters: ClassVar = {"shrinkage": 0.1}
@@ -38,12 +41,14 @@ class RidgeHead(ExactHead):
         xx = unpacked(statistics["xx"], len(mean_x))
         for x, y in blocks:
             (mean_x, dx), (mean_y, dy) = merged(count, mean_x, x), merged(count, mean_y, y)
-            xx += dx.T @ dx
+            single = dx.astype(np.float32)  # twice as fast, and no coarser than what is stored
+            xx += single.T @ single
             xy += dx.T @ dy
             count += len(x)
         sums = {"count": count, "x": mean_x, "y": mean_y, "xx": packed(xx), "xy": xy}
 
-        xx[np.diag_indices_from(xx)] += task.values["shrinkage"] * (np.trace(xx) / count or 1)
+        for columns in np.split(np.arange(len(xx)), [len(xx) - self.method.skip]):
+            xx[columns, columns] += task.values["shrinkage"] * (xx[columns, columns].sum() / count or 1)
         weights[head] = scipy.linalg.cho_solve((cholesky(xx), True), xy)
         biases[head] = mean_y - mean_x @ weights[head]
         if not self.learner.settings.regression:
@@ -56,3 +61,31 @@ class RidgeHead(ExactHead):
     def scores(self, fitted: Any, features: np.ndarray, task: int) -> np.ndarray:
         head = task % self.learner.heads
         return features @ fitted["weights"][head] + fitted["biases"][head]
+
+
+class TransportedRidgeHead(RidgeHead):
+    """The sums follow the features' drift, through an affine map that is fitted on the current task.
+
+    The memory's "previous" is the network as the task found it. In the task scenario no sums outlive a task.
+    """
+
+    def start(self, state: RunState, task: CurrentTask) -> RunState:
+        return super().start(state, task).remember(previous=(state.params, state.network.own))
+
+    def end_task(self, state: RunState, task: CurrentTask) -> RunState:
+        return super().end_task(state, task).remember(previous=(state.params, state.network.own))
+
+    def corrected(self, statistics: Any, state: RunState, task: CurrentTask, features: np.ndarray) -> Any:
+        if task.number == 0 or self.learner.heads > 1:
+            return statistics
+        params, own = state.memory["previous"]
+        before = self.task_features(state._replace(params=params, network=state.network._replace(own=own)), task)
+        count, mean, xy = (statistics[name] for name in ("count", "x", "xy"))
+        xx, d = unpacked(statistics["xx"], len(mean)), features.shape[1]
+        matrix, offset, noise = drift_map(before, features)
+        mean[:d] = mean[:d] @ matrix + offset
+        xy[:d] = matrix.T @ xy[:d]
+        xx[:d] = matrix.T @ xx[:d]
+        xx[:, :d] = xx[:, :d] @ matrix
+        xx[:d, :d] += count * noise  # or the head would trust what the map cannot tell
+        return statistics | {"xx": packed(xx)}
