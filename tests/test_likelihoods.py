@@ -188,6 +188,7 @@ def test_check_accepts_a_right_root_with_masked_and_rare_classes(likelihood):
         ("sample", 1.1, "average to 0"),
     ],
 )
+@pytest.mark.free_promotion
 def test_check_names_the_method_that_is_wrong(method, change, message):
     wrong = type("Mine", (lik.Poisson,), {method: lambda *args: change * getattr(lik.Poisson, method)(*args)})
     with pytest.raises(ValueError, match=message):
