@@ -118,11 +118,14 @@ def _with_values(method: Method, values: dict[str, tuple[float, ...]]) -> Method
 
 
 def _publish(record: Record, experiment: Experiment, name: str, flags: argparse.Namespace) -> None:
-    """The methods that the experiment lists, in its order."""
+    """The methods that the experiment lists, in its order. Files keep their names, and not their folders."""
     done, out = {method.name: method for method in record.methods}, flags.runs / name
     record.methods = [done[method.name] for method in experiment.methods if method.name in done]
     listed = {method.name for method in record.methods}
     record.runs = [run for run in record.runs if run.method in listed]
+    files = {key: getattr(record.settings, key) for key in ("data", "test_data", "backbone")}
+    names: dict[str, Any] = {key: Path(x).name for key, x in files.items() if x and Path(x).exists()}
+    record.settings = dataclasses.replace(record.settings, **names)
     plot(record, out)
     flags.results.mkdir(parents=True, exist_ok=True)
     write_record(record, flags.results / f"{name}.json")

@@ -4,34 +4,45 @@ import io
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from natgrad.data import Dataset
+from natgrad.data import load_dataset, load_file
 from natgrad.files import write_atomically
 
 
-def write_smaller(data: Dataset, path: Path, *, pool: int = 1, per_class: tuple[int, int] | None = None) -> None:
-    """Save `data`'s uint8 images as .npz.
+def smaller_cifar100(
+    data_dir: Path | None, folder: Path, *, pool: int = 1, per_class: tuple[int, int] = (500, 100)
+) -> Path:
+    """A .npz file in `folder` with a part of CIFAR-100.
 
     Args:
-        data: The data set.
-        path: The file to write.
+        data_dir: CIFAR-100's archive, or its images as train/CLASS/ and test/CLASS/. None downloads it.
+        folder: Where the file is kept.
         pool: Each square of this side becomes one pixel, its mean.
         per_class: Keep only the first so many training and test images of each class.
     """
-    arrays = {}
+    path = folder / f"cifar100-{32 // pool}px-{per_class[0]}-{per_class[1]}.npz"
+    if path.exists():
+        return path
+    if data_dir and (data_dir / "train").is_dir():
+        data = load_file(data_dir, keep_uint8=True)
+    else:
+        data = load_dataset("cifar100", data_dir=data_dir, keep_uint8=True)
+    arrays: dict[str, Any] = {}
     parts = {"train": (data.train_x, data.train_y), "test": (data.test_x, data.test_y)}
-    for (part, (x, y)), count in zip(parts.items(), per_class or (None, None), strict=True):
+    for (part, (x, y)), count in zip(parts.items(), per_class, strict=True):
         rows = np.sort(np.concatenate([np.flatnonzero(y == c)[:count] for c in np.unique(y)]))
         height, width, *colours = x.shape[1:]
         squares = x[rows].reshape(len(rows), height // pool, pool, width // pool, pool, *colours)
         arrays[f"x_{part}"] = squares.mean((2, 4), np.float32).round().astype(np.uint8)
         arrays[f"y_{part}"] = y[rows]
     np.savez(content := io.BytesIO(), **arrays)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content.getvalue())
+    return path
 
 
 def write_backbone(name: str, folder: Path, side: int) -> None:

@@ -4,7 +4,7 @@ python -m experiments.continual.split_tasks split_mnist_class split_mnist_domain
 """
 
 from experiments.continual.publishing import Experiment, main, powers
-from experiments.continual.rows import Grids, rows
+from experiments.continual.rows import Grids, baselines, heads
 from natgrad.continual import Settings
 
 EQUAL_BYTES = 24_400  # images that take as much room as fisher-ridge's memory
@@ -43,7 +43,7 @@ def split(name: str) -> Experiment:
         refit=True,
         curve_points=1,
     )
-    return Experiment(settings, rows(GRIDS[name], EQUAL_BYTES))
+    return Experiment(settings, [*baselines(GRIDS[name], EQUAL_BYTES), *heads()])
 
 
 EXPERIMENTS = {name: split(name) for name in GRIDS}

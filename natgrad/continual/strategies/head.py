@@ -54,7 +54,8 @@ class ExactHead(Strategy):
         require_room("The projection of the inputs", 4 * batch.inputs[0].size * skip, f"Lower --skip, or {_NO_SKIP}")
         expansion = np.array([task.seed, width], np.int32)  # all that the random features depend on
         head = self.empty((self.method.expand or width) + skip)
-        return super().start(state, task).remember(head=head, expansion=expansion)
+        state = super().start(state, task).remember(head=head, expansion=expansion)
+        return state.remember(centre=self._mean_input(state, task)) if skip else state
 
     def batch(self, state: RunState, examples: Examples, step: Step) -> Batch:
         """A task trains the features through a softmax over its own classes, unless others are replayed."""
@@ -88,6 +89,14 @@ class ExactHead(Strategy):
             raise NotFiniteError(f"The features of {self.method.name!r} are not finite.")
         return features
 
+    def _mean_input(self, state: RunState, task: CurrentTask) -> np.ndarray:
+        """Random features are taken about it, or an offset that all inputs share would dominate them."""
+        total = sum(
+            np.asarray(batch.weights) @ np.asarray(batch.inputs, float).reshape(len(batch.inputs), -1)
+            for batch in self.batches(state, task)
+        )
+        return np.asarray(total / len(task.rows[task.number]), np.float32)
+
     def _blocks(
         self, state: RunState, task: CurrentTask, features: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -109,7 +118,8 @@ class ExactHead(Strategy):
         seed, width = np.asarray(state.memory["expansion"]).tolist()
         shapes = {"projection": (width, self.method.expand)}
         shapes["skip"] = (math.prod(self.learner.example.shape[1:]), self.method.skip)
-        return {name: random_projection(seed, *shape) if shape[1] else None for name, shape in shapes.items()}
+        matrices = {name: random_projection(seed, *shape) if shape[1] else None for name, shape in shapes.items()}
+        return matrices | {"centre": state.memory.get("centre")}
 
 
 @functools.lru_cache(maxsize=2)
@@ -124,4 +134,5 @@ def _columns(features: np.ndarray, inputs: np.ndarray, projections: dict[str, An
         features = np.maximum(features @ projections["projection"], 0)
     if projections.get("skip") is None:
         return features
-    return np.hstack([features, np.maximum(inputs.reshape(len(inputs), -1) @ projections["skip"], 0)])
+    centred = inputs.reshape(len(inputs), -1) - projections["centre"]
+    return np.hstack([features, np.maximum(centred @ projections["skip"], 0)])
