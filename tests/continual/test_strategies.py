@@ -267,10 +267,11 @@ def test_transported_sums_are_those_of_all_the_data_under_the_last_features_if_t
     ]
     go(methods, CLASS, tasks=SPLIT, out=tmp_path, **options)
     x, y = map(np.concatenate, zip(*training_rows(CLASS, SPLIT), strict=True))
+    centre, projection = training_rows(CLASS, SPLIT)[0][0].mean(0), random_projection(0, 4, 7)
 
     def error(name):
         model = load_model(tmp_path, name, **options)
-        blocks = [lambda x: x @ model.params["u"], lambda x: np.maximum(x @ random_projection(0, 4, 7), 0)]
+        blocks = [lambda x: x @ model.params["u"], lambda x: np.maximum((x - centre) @ projection, 0)]
 
         def columns(points):  # each block at a total variance of 1, so that one λ serves both
             return np.hstack([block(points) / np.sqrt(block(x).var(0).sum()) for block in blocks])
