@@ -20,7 +20,7 @@ class RidgeHead(ExactHead):
     The method's `skip` columns have a λ of their own, since their scale is not that of the features.
     """
 
-    hyperparameters: ClassVar = {"shrinkage": 0.1}
+    hyperparameters: ClassVar = {"shrinkage": 0.2}
 
     def empty(self, width: int) -> dict[str, np.ndarray]:
         heads, outputs = self.learner.heads, self.learner.width
