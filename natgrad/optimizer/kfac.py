@@ -32,16 +32,22 @@ class KfacPolicy(SizePolicy):
 
     rate: float = 0.08
     noisy_batch: int = 128
-    momentum: float = 0.9
+    first_horizon: int = 4
+    last_horizon: int = 20
+    horizon_growth: float = 0.02
     warm_up: int = 5
     period: int = 16
-    estimate_weight: float = 0.2
+    estimate_weight: float = 0.4
     damping_change: float = 2.0
 
     def rate_at(self, step: Array, terms: Array) -> Array:
         """The rate for a batch of so many terms: as their square root while noise dominates, then level."""
         warm = jnp.minimum((step + 1).astype(terms.dtype) / self.warm_up, 1)
         return self.rate * jnp.sqrt(terms / (terms + self.noisy_batch)) * warm
+
+    def momentum_at(self, step: Array) -> Array:
+        """1 − 1/horizon. Gradients go stale fast at first, so the steps that are averaged start few."""
+        return 1 - 1 / jnp.minimum(self.first_horizon + self.horizon_growth * step, self.last_horizon)
 
 
 POLICY = KfacPolicy()
@@ -109,7 +115,7 @@ def kfac(
 
         def build(params: PyTree, data: Any) -> tuple[SizeState, WhiteningState]:
             whitening = _whitening(BatchFisher(part, params, data, limit), params, data)
-            return scale_to_size(whitening.layers, POLICY).init(params), whitening.init()
+            return scale_to_size(whitening.layers, POLICY, decay=0).init(params), whitening.init()
 
         shapes = jax.eval_shape(functools.partial(automatically, build), params, data)
         return _initial(params, *jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
@@ -190,11 +196,12 @@ def _step(
 
     terms = jnp.stack([_effective_terms(part, whitening.dtype) for part in fisher.parts]).max()
     rate = settings.learning_rate * POLICY.rate_at(state.taken, terms)
+    decay = POLICY.momentum_at(state.taken.astype(whitening.dtype))
     chain = optax.chain(
-        optax.trace(POLICY.momentum, nesterov=True),
+        optax.trace(decay, nesterov=True),
         optax.stateless(lambda momentum, _: whitening.apply(state.whitening, momentum)),
-        # A penalty holds some outputs more than others, which balancing them would undo.
-        scale_to_size(whitening.layers, POLICY, balance=penalty is None),
+        # A penalty holds some directions more than others, which balancing them would undo.
+        scale_to_size(whitening.layers, POLICY, decay, balance=penalty is None),
         optax.stateless(
             functools.partial(_decayed, [jnp.where(x, settings.weight_decay, 0) for x in decays])
         ),
@@ -210,7 +217,7 @@ def _step(
     report = state.diagnostics._replace(
         damping=state.damping,
         rate=jnp.where(healthy, rate, 0),
-        momentum=jnp.full_like(rate, POLICY.momentum),
+        momentum=decay,
         step_norm=jnp.where(healthy, rate * size.step_norm, 0),
         skipped=state.diagnostics.skipped + jnp.where(healthy, 0, 1),
     )

@@ -1,14 +1,14 @@
 """The length of `kfac`'s steps: each layer moves by a size of its own, whatever the gradient's scale.
 
-    V = U / √(share + floor)                                  column by column
-    peak = max(‖V‖, memory · the previous peak)
+    V = flattened(U) / √(share + floor)                       column by column
+    peak = max(‖V‖, √β · the previous peak)
     step = V · √(s·max(s, ‖θ‖)) / max(‖V‖, peak / slack)
 
 U is the layer's direction, with a column for each output. An output's share is the running mean of its part
 in ‖U‖², scaled to an average of 1, so no few outputs take the whole step. θ is the layer's parameters, and s
 the norm at which its outputs are of unit size, so a layer that has to grow speeds up as it does. The peak
 shortens the steps after a burst of instability, and brings a layer to rest once its gradient has stopped, as
-an idle head's does.
+an idle head's does. For that it must fade more slowly than the momentum, whose decay is β.
 """
 
 import itertools
@@ -22,10 +22,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from natgrad.checks import PyTree
+from natgrad.checks import PyTree, Scalar
 from natgrad.estimation.layers import Layer
 from natgrad.operators.blocks import assemble
 from natgrad.operators.space import Leaves, working_dtype
+from natgrad.optimizer.flattening import flattened
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,6 @@ class SizePolicy:
 
     share_memory: float = 0.9
     share_floor: float = 0.01
-    peak_memory: float = 0.95
     peak_slack: float = 3.0
 
 
@@ -45,11 +45,12 @@ class SizeState(NamedTuple):
 
 
 def scale_to_size(
-    layers: Sequence[Layer], policy: SizePolicy, *, balance: bool = True
+    layers: Sequence[Layer], policy: SizePolicy, decay: Scalar, *, balance: bool = True
 ) -> optax.GradientTransformationExtraArgs:
     """`update` takes `largest=`, the gradient's largest entry, to keep the squares in range.
 
-    Without `balance`, V is U. A leaf outside the layers is sized as a layer with one column.
+    Without `balance`, V is U. A table is not flattened, since its rows are used apart. A leaf outside the
+    layers is sized as a layer with one column.
     """
     blocks = [layer.block for layer in layers]
     taken = {leaf for block in blocks for leaf in block.leaves}
@@ -74,6 +75,9 @@ def scale_to_size(
         others = loose(leaves)
         unit = jnp.maximum(state.peaks.max(), jnp.maximum(largest, jnp.finfo(largest.dtype).tiny))
         directions = [u / unit for u in matrices(updates)]
+        for i, layer in enumerate(layers):
+            if balance and not _is_table(layer):
+                directions[i] = flattened(directions[i])
         squares = [(u**2).sum(1) for u in directions]
 
         shares, gains = list(state.shares), [jnp.ones_like(x) for x in squares]
@@ -92,7 +96,7 @@ def scale_to_size(
         lengths = norms * jnp.concatenate(
             [_concentration(u) if table else jnp.ones(len(u), u.dtype) for u, table in pairs]
         )
-        peaks = jnp.maximum(lengths, policy.peak_memory * state.peaks / unit)
+        peaks = jnp.maximum(lengths, decay**0.5 * state.peaks / unit)
         divisors = jnp.maximum(lengths, peaks / policy.peak_slack)
         scales = jnp.where(divisors == 0, 0, jnp.sqrt(s * jnp.maximum(s, own)) / divisors)
 
