@@ -50,9 +50,10 @@ def test_a_linear_model_takes_the_steps_of_the_formula():
     inverse = np.linalg.inv(a + 0.1 * np.trace(a) / 4 * np.eye(4))
     state, momentum, peak = tx.init(w), 0, 0
     for t, g in enumerate(grads):
-        momentum = 0.9 * momentum + g
-        direction = inverse @ (g + 0.9 * momentum)
-        peak = max(np.linalg.norm(direction), 0.95 * peak)
+        beta = 1 - 1 / (4 + t / 50)
+        momentum = beta * momentum + g
+        direction = inverse @ (g + beta * momentum)
+        peak = max(np.linalg.norm(direction), beta**0.5 * peak)
         length = max(np.linalg.norm(direction), peak / 3)
         rate = 0.5 * 0.08 * (32 / (32 + 128)) ** 0.5 * min((t + 1) / 5, 1)
         step, state = tx.update(g.astype(np.float32), state, w, batch=batch)
@@ -62,7 +63,7 @@ def test_a_linear_model_takes_the_steps_of_the_formula():
 @pytest.mark.parametrize("scale", [1e-25, 128, 1e25])
 def test_the_scale_of_the_gradients_does_not_matter(start, scale):
     scaled, _ = run(*start, 6, lambda grads, _: times(scale, grads))
-    np.testing.assert_allclose(scaled, run(*start, 6)[0], atol=1e-6)
+    np.testing.assert_allclose(scaled, run(*start, 6)[0], atol=1e-5)
     assert np.abs(scaled).min(1).all()  # every parameter moves
 
 

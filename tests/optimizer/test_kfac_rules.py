@@ -10,6 +10,8 @@ from natgrad.estimation.in_step import BatchFisher
 from natgrad.likelihoods import Gaussian
 from natgrad.operators import Diagonal
 from natgrad.optimizer.blocks import Blocks
+from natgrad.optimizer.flattening import flattened
+from natgrad.optimizer.kfac import POLICY
 from natgrad.optimizer.sizing import SizePolicy, scale_to_size, usual_norm
 from natgrad.optimizer.whitening import Whitening
 
@@ -43,7 +45,7 @@ def whiten(layers):
 
 @pytest.fixture(scope="module")
 def sizing(layers):
-    tx = scale_to_size(layers, SizePolicy())
+    tx = scale_to_size(layers, SizePolicy(), decay=0.95**2)
     return tx.init(PARAMS), jax.jit(
         lambda u, state, params: tx.update(u, state, params, largest=jnp.ones(()))
     )
@@ -58,6 +60,19 @@ def estimate(scale=1.0):
 
 def random_tree():
     return {name: normal(size=x.shape) for name, x in PARAMS.items()}
+
+
+def level_tree():
+    """Of rank one with entries ±1, which neither flattening nor balancing changes."""
+    signs = {name: np.sign(normal(size=x.shape)) for name, x in PARAMS.items()}
+    return signs | {"w": np.outer(signs["w"][:, 0], signs["w"][0])}
+
+
+def by_singular_values(matrix):
+    u, values, v = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+    for _ in range(2):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return np.linalg.norm(matrix) * (u * values / np.linalg.norm(values)) @ v
 
 
 def assert_parallel(actual, expected):
@@ -95,7 +110,7 @@ def test_a_stiff_penalty_leaves_the_step_to_the_directions_that_it_does_not_hold
 
 @pytest.mark.parametrize(("own", "size"), [(0.0, 3**0.5), (1.0, 3**0.5), (16 * 3**0.5, 4 * 3**0.5)])
 def test_a_step_has_the_usual_norm_or_its_geometric_mean_with_the_layers_own(sizing, own, size):
-    (state, update), direction = sizing, jax.tree.map(np.sign, random_tree())
+    (state, update), direction = sizing, level_tree()
     params = jax.tree.map(lambda x: own * x / np.linalg.norm(x), random_tree())
     step, state = update(direction, state, params)
     for name in ("w", "scale"):
@@ -111,7 +126,7 @@ def test_a_row_of_a_table_moves_as_far_however_few_rows_move(sizing, rows):
 
 
 def test_a_step_shrinks_with_its_direction_until_the_peak_is_forgotten(sizing):
-    (state, update), direction = sizing, jax.tree.map(np.sign, random_tree())
+    (state, update), direction = sizing, level_tree()
     first, state = update(direction, state, PARAMS)
     for t in range(1, 30):
         step, state = update(jax.tree.map(lambda x: x / 10, direction), state, PARAMS)
@@ -122,11 +137,25 @@ def test_each_output_is_divided_by_the_root_of_its_running_share(sizing):
     (state, update), share = sizing, 0
     for _ in range(4):
         direction = jax.tree.map(lambda x: x * np.geomspace(1, 1e-2, x.shape[-1]), random_tree())
-        squares = (direction["w"] ** 2).sum(0)
+        flat = by_singular_values(direction["w"])
+        squares = (flat**2).sum(0)
         share = 0.9 * share + 0.1 * squares / squares.mean()
         step, state = update(direction, state, PARAMS)
-        assert_parallel(step["w"], direction["w"] / np.sqrt(share / share.mean() + 0.01))
+        assert_parallel(step["w"], flat / np.sqrt(share / share.mean() + 0.01))
         assert_parallel(step["scale"], direction["scale"])
+
+
+@pytest.mark.parametrize("shape", [(3, 7), (7, 3), (5, 1)])
+def test_flattening_maps_the_singular_values_and_keeps_the_norm(shape):
+    matrix = normal(size=shape) * np.geomspace(1, 1e-2, shape[1])
+    actual = flattened(jnp.stack([matrix, 1e6 * matrix, 0 * matrix]))
+    expected = by_singular_values(matrix)
+    np.testing.assert_allclose(actual, [expected, 1e6 * expected, 0 * expected], rtol=1e-8)
+
+
+@pytest.mark.parametrize(("step", "momentum"), [(0, 0.75), (300, 0.9), (800, 0.95), (10**6, 0.95)])
+def test_the_momentum_grows_with_the_run(step, momentum):
+    assert POLICY.momentum_at(jnp.asarray(float(step))) == pytest.approx(momentum)
 
 
 def test_a_table_that_is_also_the_last_layer_is_sized_as_that():
