@@ -6,7 +6,7 @@ nav:
   - docs/tutorial.md
   - The Fisher: [docs/fisher.md, docs/models.md, docs/objectives.md, docs/operators.md, docs/conventions.md]
   - Step: [docs/optimizer.md, docs/kfac.md, docs/integrations.md]
-  - Remember: [docs/ewc.md, docs/merging.md]
+  - Remember: [docs/ewc.md, docs/fisher-ridge.md, docs/merging.md]
   - The runner:
       - docs/runner.md
       - docs/data.md
