@@ -1,6 +1,6 @@
 """Run the tests and record every result that wants a GPU, in calls of under ten minutes each.
 
-Repeat the command until it says that all parts are done. A part that runs out of time keeps its finished runs.
+Repeat the command until it says that all parts are done. A part that is cut short keeps its finished runs.
 """
 
 import subprocess

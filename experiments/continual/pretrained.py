@@ -15,8 +15,8 @@ from experiments.continual.publishing import Experiment, main, powers
 from experiments.continual.rows import baselines, heads
 from experiments.continual.shrinking import smaller_cifar100, write_backbone
 from natgrad.continual import Method, Settings, Strategy
-from natgrad.continual.strategies import RunState, Step
 from natgrad.continual.methods import as_method
+from natgrad.continual.strategies import RunState, Step
 from natgrad.model import Batch
 
 IMAGE_MODEL, SIDE, PER_CLASS = "facebook/dinov2-small", 112, (100, 30)
@@ -62,7 +62,9 @@ PROBE = Method(
 )
 EXPERIMENTS = {
     "banking77": Experiment(dataclasses.replace(CLASSES, tasks=7, **TEXT), METHODS, 3, files=banking77_files),
-    "cifar100_pretrained": Experiment(dataclasses.replace(CLASSES, tasks=10), METHODS, 3, files=cifar100_files),
+    "cifar100_pretrained": Experiment(
+        dataclasses.replace(CLASSES, tasks=10), METHODS, 3, files=cifar100_files
+    ),
     "cifar100_probe": Experiment(
         dataclasses.replace(CLASSES, tasks=10, hidden=()), [PROBE], 3, files=cifar100_files
     ),

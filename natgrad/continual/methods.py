@@ -48,7 +48,7 @@ class Method:
         replay: The number of examples to store and replay.
         head: What predicts: the network's own "linear" layer, or an exact head on its features.
         expand: Give the exact head this many random ReLU features of the network's features.
-        skip: Give the ridge head this many random ReLU features of the network's inputs too. They never drift.
+        skip: Give the ridge head this many random ReLU features of the inputs too. They never drift.
         transport: After each task, move the ridge head's sums by an affine map from old features to new.
         covariance: That of the Gaussian head.
         frozen: True never trains the network, and "after-first" trains it on the first task alone.
@@ -156,7 +156,8 @@ def _check_options(method: Method) -> None:
         ),
         "frozen and expand need an exact head: mean, ridge or gaussian.": (method.frozen or method.expand)
         and not exact,
-        "skip and transport need the ridge head.": (method.skip or method.transport) and method.head != "ridge",
+        "skip and transport need the ridge head.": (method.skip or method.transport)
+        and method.head != "ridge",
         "transport follows the network's features, so it goes with neither frozen nor expand.": (
             method.transport and (method.frozen or method.expand)
         ),

@@ -5,7 +5,14 @@ import pytest
 from PIL import Image
 
 from experiments.common import RESULTS
-from experiments.continual import from_scratch, permuted_tasks, pretrained, published_ewc, shrinking, split_tasks
+from experiments.continual import (
+    from_scratch,
+    permuted_tasks,
+    pretrained,
+    published_ewc,
+    shrinking,
+    split_tasks,
+)
 from experiments.continual.publishing import Experiment, main
 from natgrad.continual import Method, Settings, read_record
 from natgrad.continual.methods import axes
@@ -81,7 +88,9 @@ def test_each_script_learns_at_a_tiny_size(name, method, tmp_path):
 def test_the_resnet_learns_from_a_smaller_copy_of_an_image_folder(tmp_path):
     images, full = write_images(tmp_path / "images"), EVERY["cifar100_resnet"]
     settings = dataclasses.replace(full.settings, tasks=2, channels=(4,), steps=2, batch_size=4)
-    record = publish(tmp_path, full._replace(settings=settings), "--methods", "never trained", "--data-dir", images)
+    record = publish(
+        tmp_path, full._replace(settings=settings), "--methods", "never trained", "--data-dir", images
+    )
     assert record.settings.data == "cifar100-16px-500-100.npz"
     assert min(record.runs[0].accuracy[-1]) > 0.9
 

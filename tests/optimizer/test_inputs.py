@@ -167,7 +167,7 @@ def test_a_newer_state_never_gives_a_plausible_step(make):
 
 @pytest.mark.float32
 def test_products_rounded_as_on_a_gpu_still_give_an_undamped_step(monkeypatch):
-    """A softmax's factor is singular, and along its null vector such a gradient holds only rounding errors."""
+    """A softmax's factor is singular, and along its null vector such a gradient is only rounding error."""
     monkeypatch.setattr("natgrad.optimizer.problem._PRODUCT_EPS", {jax.default_backend(): 2.0**-10})
     params, batch = problem()
     params |= {"w2": 0 * params["w2"]}

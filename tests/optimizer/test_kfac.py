@@ -1,5 +1,7 @@
 """`natgrad.kfac` as users call it. Most tests share one compiled update."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,7 @@ from tests.training import MODEL, apply, problem, train
 pytestmark = pytest.mark.float32
 gradient = jax.jit(jax.grad(MODEL.loss))
 apply_updates = jax.jit(optax.apply_updates)
+STORED = Path(__file__).parents[1] / "formats" / "kfac-v1.msgpack"  # after three steps from `start`
 LINEAR = natgrad.Model(lambda w, x: x @ w, Gaussian())
 
 
@@ -116,9 +119,9 @@ def test_weight_decay_is_apart_from_the_gradient_and_follows_its_mask(start):
 def test_a_stored_state_carries_on_and_a_newer_one_gives_no_step(start):
     (params, batch), (_, state) = start, run(*start, 3)
     tx, grads, batch = natgrad.kfac(MODEL, batch), gradient(*start), batch._replace(targets=None)
-    restored = serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
-    np.testing.assert_array_equal(
-        *(flatten(tx.update(grads, s, params, batch=batch)) for s in (restored, state))
+    restored = serialization.from_bytes(tx.init(params), STORED.read_bytes())
+    np.testing.assert_allclose(
+        *(flatten(tx.update(grads, s, params, batch=batch)[0]) for s in (restored, state)), atol=1e-5
     )
     newer = state._replace(version=jnp.int32(99))
     with pytest.raises(ValueError, match="version 99"):

@@ -15,7 +15,7 @@ from natgrad.operators import Diagonal, Operator
 
 
 class DiagonalEWC(Quadratic):
-    """F is the diagonal of the Fisher: that of the outputs or, under an exact head, the whitened features'."""
+    """F is the diagonal Fisher of the outputs or, under an exact head, of the whitened features."""
 
     structure: ClassVar[str] = "diagonal"
 
@@ -37,7 +37,9 @@ class DiagonalEWC(Quadratic):
     def _whitened_features(self) -> natgrad.Model:
         """The features times a matrix, which comes with the context, as the mean of a unit Gaussian."""
         features = self.learner.feature_model.apply
-        return natgrad.Model(lambda params, x, context: features(params, x, context[0]) @ context[1], Gaussian())
+        return natgrad.Model(
+            lambda params, x, context: features(params, x, context[0]) @ context[1], Gaussian()
+        )
 
 
 class KroneckerEWC(DiagonalEWC):

@@ -51,7 +51,9 @@ class ExactHead(Strategy):
         width, skip = jax.eval_shape(self.learner.features, state.params, batch).shape[1], self.method.skip
         if skip and batch.inputs.dtype.kind != "f":
             raise ValueError(f"The inputs are token ids or other whole numbers, so {_NO_SKIP}")
-        require_room("The projection of the inputs", 4 * batch.inputs[0].size * skip, f"Lower --skip, or {_NO_SKIP}")
+        require_room(
+            "The projection of the inputs", 4 * batch.inputs[0].size * skip, f"Lower --skip, or {_NO_SKIP}"
+        )
         expansion = np.array([task.seed, width], np.int32)  # all that the random features depend on
         head = self.empty((self.method.expand or width) + skip)
         state = super().start(state, task).remember(head=head, expansion=expansion)
@@ -118,7 +120,9 @@ class ExactHead(Strategy):
         seed, width = np.asarray(state.memory["expansion"]).tolist()
         shapes = {"projection": (width, self.method.expand)}
         shapes["skip"] = (math.prod(self.learner.example.shape[1:]), self.method.skip)
-        matrices = {name: random_projection(seed, *shape) if shape[1] else None for name, shape in shapes.items()}
+        matrices = {
+            name: random_projection(seed, *shape) if shape[1] else None for name, shape in shapes.items()
+        }
         return matrices | {"centre": state.memory.get("centre")}
 
 

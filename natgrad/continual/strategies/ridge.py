@@ -79,7 +79,9 @@ class TransportedRidgeHead(RidgeHead):
         if task.number == 0 or self.learner.heads > 1:
             return statistics
         params, own = state.memory["previous"]
-        before = self.task_features(state._replace(params=params, network=state.network._replace(own=own)), task)
+        before = self.task_features(
+            state._replace(params=params, network=state.network._replace(own=own)), task
+        )
         count, mean, xy = (statistics[name] for name in ("count", "x", "xy"))
         xx, d = unpacked(statistics["xx"], len(mean)), features.shape[1]
         matrix, offset, noise = drift_map(before, features)
