@@ -162,9 +162,8 @@ def _initial(params: PyTree, size: Any, whitening: Any) -> KfacState:
 
     momentum = space.unflatten(placed_like([jnp.zeros(shape, dtype) for shape in space.shapes], params))
     report = Diagnostics(*zeros(6, dtype), *zeros(2, jnp.int32))
-    return KfacState(
-        jnp.int32(VERSION), *zeros(2, jnp.int32), *zeros(1, dtype), momentum, size, whitening, report
-    )
+    step, taken = zeros(2, jnp.int32)
+    return KfacState(jnp.int32(VERSION), step, taken, jnp.zeros((), dtype), momentum, size, whitening, report)
 
 
 def _whitening(fisher: BatchFisher, params: PyTree, data: Any) -> Whitening:
