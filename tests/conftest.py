@@ -2,6 +2,7 @@ import contextlib
 import os
 
 import jax
+import optax
 import pytest
 
 from natgrad.model import models
@@ -17,10 +18,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several proce
 jax.config.update("jax_enable_x64", True)
 
 
-# The library may not promote ranks or dtypes silently. A user's model may.
+# The library may not promote ranks or dtypes silently. A user's model may, and optax's Adam does.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 models._call = free_promotion()(models._call)
+optax.tree.bias_correction = free_promotion()(optax.tree.bias_correction)
 
 
 @pytest.fixture(autouse=True)

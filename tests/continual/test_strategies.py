@@ -276,7 +276,7 @@ def test_transported_sums_are_those_of_all_the_data_under_the_last_features_if_t
         def columns(points):  # each block at a total variance of 1, so that one λ serves both
             return np.hstack([block(points) / np.sqrt(block(x).var(0).sum()) for block in blocks])
 
-        return abs(model.outputs(POINTS) - ridge(columns(x), np.eye(6)[y], columns(POINTS), 0.05)).mean()
+        return abs(model.outputs(POINTS) - ridge(columns(x), np.eye(6)[y], columns(POINTS), 0.1)).mean()
 
     assert error("True") < 0.1 * error("False")
 

@@ -235,7 +235,7 @@ def test_a_large_host_batch_goes_in_slabs(monkeypatch):
 
 def test_kfac_and_ekfac_equal_their_definitions():
     first, last = (PARAMS["params"][f"layers_{i}"] for i in (0, 2))
-    hidden = np.tanh(X @ first["kernel"] + first["bias"][None])
+    hidden = np.tanh(X @ first["kernel"] + first["bias"][None, None])
     jacobian = (1 - hidden**2)[..., None] * np.asarray(last["kernel"])
     h = oracle.output_fisher(Categorical(), np.asarray(NET.apply(PARAMS, X)))
     a = np.concatenate([np.ones((7, 2, 1)), X], -1).reshape(

@@ -34,6 +34,7 @@ MODEL = Composite({"data": HEADS, "physics": Model(slope, lik.Gaussian(0.5))})
 DATA = {"data": BATCH, "physics": Batch(X[:3] + 1, np.zeros((3, 2)))}
 
 
+@pytest.mark.free_promotion  # the test calls the model itself
 def test_the_loss_and_the_kl_are_sums_of_means_and_aux_comes_through():
     outputs, aux = two_heads(PARAMS, X)
     soft = 0.9 * np.eye(3)[TARGETS["label"]] + 0.1 / 3

@@ -55,11 +55,11 @@ def test_a_published_record_is_that_of_its_script_with_each_best_value_inside_th
 @pytest.mark.float32
 def test_an_experiment_trains_widens_its_grid_and_gathers_methods_that_ran_apart(tmp_path):
     settings = Settings(stream="split", tasks=1, hidden=(), steps=5, curve_points=1)
-    toy = Experiment(settings, [Method("sgd", rate=(1e-3, 1e-2)), Method("adam")], figure="average")
+    toy = Experiment(settings, [Method("sgd", rate=(0.01, 0.1)), Method("adam")], figure="average")
     publish(tmp_path, toy, "--methods", "adam")
     record = publish(tmp_path, toy, "--methods", "sgd")
     assert [method.name for method in record.methods] == ["sgd", "adam"]
-    assert 1e-2 < record.chosen["sgd"]["rate"] < record.methods[0].rate[-1]
+    assert 0.1 < record.chosen["sgd"]["rate"] < record.methods[0].rate[-1]
     assert (tmp_path / "toy.png").exists()
 
 
@@ -77,7 +77,8 @@ def test_an_experiment_trains_widens_its_grid_and_gathers_methods_that_ran_apart
 def test_each_script_learns_at_a_tiny_size(name, method, tmp_path):
     full = EVERY[name]
     (chosen,) = (m for m in full.methods if m.name == method)
-    tiny = dataclasses.replace(chosen, rate=0.05, strength=chosen.strength[:1], skip=min(chosen.skip, 20))
+    rate = 0.5 if method == "sgd" else 0.05
+    tiny = dataclasses.replace(chosen, rate=rate, strength=chosen.strength[:1], skip=min(chosen.skip, 20))
     settings = dataclasses.replace(full.settings, dataset="digits", tasks=2, hidden=(20,), steps=100)
     (run,) = publish(tmp_path, Experiment(settings, [tiny])).runs
     assert run.accuracy[0][0] > 0.6

@@ -123,7 +123,7 @@ class ExactHead(Strategy):
         matrices = {
             name: random_projection(seed, *shape) if shape[1] else None for name, shape in shapes.items()
         }
-        return matrices | {"centre": state.memory.get("centre")}
+        return matrices | {"centre": jax.device_get(state.memory.get("centre"))}
 
 
 @functools.lru_cache(maxsize=2)
