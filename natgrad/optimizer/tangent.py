@@ -49,7 +49,9 @@ class Tangent:
 
     def after(self, step: Leaves) -> Array:
         """The outputs at θ + step."""
-        return self._function({i: (x + step[i]).astype(x.dtype) for i, x in self._floats.items()})
+        return self._function(
+            {i: (x.astype(step[i].dtype) + step[i]).astype(x.dtype) for i, x in self._floats.items()}
+        )
 
     def loss(self, outputs: Array) -> Array:
         return output_loss(self.likelihood, outputs, self.batch)

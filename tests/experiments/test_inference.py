@@ -13,7 +13,7 @@ from experiments.inference import (
     scoring_speed,
 )
 
-pytestmark = [pytest.mark.float32, pytest.mark.slow]
+pytestmark = [pytest.mark.float32, pytest.mark.slow, pytest.mark.free_promotion]
 
 
 def blobs(seed):

@@ -32,6 +32,7 @@ def test_muon_takes_the_weights_and_leaves_tables_and_biases_to_adam():
         assert axes["tokens"] is None and axes["head"]["b"] is None
 
 
+@pytest.mark.free_promotion
 def test_the_residual_holds_the_trace_of_the_hessian():
     layers = networks.init_mlp(jax.random.key(0), (2, 3, 1))
     point = np.array([0.3, 0.8])

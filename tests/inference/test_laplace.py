@@ -12,6 +12,7 @@ from natgrad import Model, fisher, posterior
 from natgrad.likelihoods import Categorical, Gaussian
 from natgrad.operators import Diagonal
 from tests import mixed
+from tests.builders import free_promotion
 from tests.oracle import flatten, per_entry
 
 RNG = np.random.default_rng(0)
@@ -55,6 +56,7 @@ FREE = np.isfinite(TAUS)
 
 
 @functools.cache
+@free_promotion()
 def jacobian():
     return np.asarray(jax.jit(jax.jacobian(lambda t: mixed.apply(UNRAVEL(t), TOKENS)))(THETA))[..., FREE]
 

@@ -175,5 +175,8 @@ def test_products_rounded_as_on_a_gpu_still_give_an_undamped_step(monkeypatch):
     tx = natgrad.natural_gradient(model, batch, damping=0.0)
     exact = jax.jit(jax.grad(model.loss))(params, batch)
     rounded = jax.tree.map(lambda g: jax.lax.reduce_precision(g, 8, 10), exact)
-    steps = [flatten(tx.update(g, tx.init(params), params, batch=batch)[0]) for g in (exact, rounded)]
-    assert np.linalg.norm(steps[1] - steps[0]) < 0.3 * np.linalg.norm(steps[0])
+    steps = [
+        np.asarray(tx.update(g, tx.init(params), params, batch=batch)[0]["w2"]) for g in (exact, rounded)
+    ]
+    steps = [step - step.mean(1, keepdims=True) for step in steps]  # a shift of all logits changes nothing
+    assert np.linalg.norm(steps[1] - steps[0]) < 0.1 * np.linalg.norm(steps[0])

@@ -18,7 +18,7 @@ from natgrad.likelihoods import Categorical
 from tests.training import train
 
 pytestmark = [pytest.mark.float32, pytest.mark.slow, pytest.mark.free_promotion]
-TOKENS = np.arange(32, dtype=np.int32) % 8
+TOKENS = np.arange(128, dtype=np.int32) % 8
 BATCH = natgrad.Batch(TOKENS, TOKENS % 3)
 STEPS = 100
 RATE = optax.linear_schedule(1.0, 0.0, STEPS)
