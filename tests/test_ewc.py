@@ -47,6 +47,7 @@ def test_a_wider_head_needs_grow():
         column.grow(jnp.ones((1, 3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", [*EXPLICIT, "sum"])
 def test_grow_leaves_new_entries_free_in_every_structure(structure):
     penalty = EWC(small.fisher(structure), anchor=small.params(), strength=3.0)
@@ -60,6 +61,7 @@ def test_grow_leaves_new_entries_free_in_every_structure(structure):
     assert penalty.grow(wider)(wider) == pytest.approx(penalty(old))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["kfac", "ekfac"])
 def test_consolidate_after_a_new_head(structure):
     rng = np.random.default_rng(0)
@@ -75,6 +77,7 @@ def test_consolidate_after_a_new_head(structure):
     np.testing.assert_allclose(merged.to_dense(), np.pad(old.to_dense(), (0, 6)) + new.to_dense(), atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", EXPLICIT)
 def test_consolidate_matches_both_partial_traces_and_keeps_the_tree(structure):
     first, second = small.fisher(structure), small.fisher(structure, 1)
@@ -135,6 +138,7 @@ def test_the_proximal_step_solves_its_equation(structures):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 @pytest.mark.parametrize("terms", [1, 2])
 def test_the_proximal_step_is_stable_at_any_strength(terms):

@@ -31,6 +31,7 @@ def dense_formula(fisher, seed):
     return gradients(seed) @ np.linalg.solve(fisher.to_dense() + 0.01 * np.eye(25), gradients(0).T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", [*mixed.STRUCTURES, pytest.param("implicit", marks=pytest.mark.slow)])
 def test_self_influence_is_the_dense_formula(structure):
     scores = natgrad.self_influence(mixed.MODEL, PARAMS, mixed.fisher(structure), TRAIN, damping=0.01)
@@ -49,6 +50,7 @@ def test_chunks_keep_the_order_of_the_rows():
     np.testing.assert_array_equal([values, rows], [range(7), range(10, 17)])
 
 
+@pytest.mark.slow
 def test_several_likelihoods_weights_and_a_composites_terms():
     heads = Model(lambda w, x: ({"a": x @ w, "b": 2 * x @ w}, 0), {"a": Gaussian(), "b": Bernoulli()}, True)
     x, weights = np.where([[1], [1], [1], [0]], X, np.nan), np.array([1.0, 2.0, 0.5, 0.0])

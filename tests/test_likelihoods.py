@@ -195,6 +195,7 @@ def test_check_names_the_method_that_is_wrong(method, change, message):
         lik.check(wrong(), np.array([0.7, 1.5]), KEY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["distrax", "numpyro.distributions"])
 def test_a_distribution_of_another_library_is_the_built_in_likelihood(library):
     normal = importlib.import_module(library).Normal

@@ -14,6 +14,7 @@ def by_definition(points, fishers, damping):
     return np.linalg.solve(sum(matrices), sum(m @ flatten(p) for m, p in zip(matrices, points, strict=True)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "structures",
     [

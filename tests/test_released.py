@@ -46,6 +46,7 @@ def test_a_penalty_opens_and_takes_another_task(structure):
     assert both.trace() == pytest.approx(penalty.fisher.trace() + fisher.trace())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", problem.OPTIMIZERS)
 def test_an_optimizers_state_restores_and_carries_on(name):
     params, batch = problem.start()
@@ -60,6 +61,7 @@ def test_an_optimizers_state_restores_and_carries_on(name):
     assert natgrad.diagnostics(state).skipped == 0
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 def test_an_interrupted_run_opens_and_finishes(tmp_path):
     out = shutil.copytree(FOLDER / "run", tmp_path / "run")

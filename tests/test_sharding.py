@@ -18,11 +18,13 @@ def run_together(*argument_lists):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", ["auto", "explicit"])
 def test_four_devices_give_the_result_of_one(axes):
     assert run_together([axes]) == [0]
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_result_of_one():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

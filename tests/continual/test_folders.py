@@ -22,6 +22,7 @@ from tests.runs import SMALL, TASKS, go, interrupt_in, numbers
 pytestmark = pytest.mark.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 @pytest.mark.parametrize(
     ("width", "failures", "lost"),

@@ -113,6 +113,7 @@ def test_statistics_track_the_data_and_dropout_acts_in_training_alone(own):
     jax.tree.map(np.testing.assert_array_equal, trained, kept)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("own", "method"),
     [(as_functions, "adam"), (in_nnx, "sgd+ewc"), pytest.param(in_equinox, "sgd+kfac-ewc", marks=EQUINOX)],
@@ -202,6 +203,7 @@ def test_a_resnet_under_ewc_and_replay_resumes_to_the_same_result(tmp_path):
     assert expected.runs[0].stored_bytes < 5 * 16 * 4 + 2 * 4 * 108 + 8  # the images are still bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["linen", "transposed", "equinox"])
 def test_lora_equals_the_merged_weights_and_has_kronecker_blocks(library):
     layers = [nn.DenseGeneral((2, 3)), nn.tanh, nn.DenseGeneral(5, axis=(1, 2)), nn.Dense(3)]

@@ -316,6 +316,7 @@ class Rehearsal(Strategy):
         return super().predict(predictor, batch) + len(predictor.memory["kept"][1])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*edge of its grid")
 def test_a_users_strategy_joins_a_penalty_sweeps_resumes_and_is_saved(tmp_path):
     method = Method("sgd", "l2", strategy=Rehearsal, hyperparameters={"weight": (0.01, 0.1)})

@@ -155,6 +155,7 @@ def test_a_frozen_equinox_module_keeps_its_own_numbers():
     assert_exact(apply, PARAMS, Batch(X[:6].reshape(2, 3, 2), context=base), "diagonal")
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 @pytest.mark.parametrize("structure", ["kfac", "implicit"])
 def test_the_scale_of_the_weights_does_not_reach_a_float16_model(structure):

@@ -220,6 +220,7 @@ X = RNG.normal(size=(7, 2, 3))  # two positions an example
 MLP, PARAMS = Model(NET.apply, Categorical()), NET.init(KEY, X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["implicit", "kfac"])
 def test_neither_batches_nor_chunks_change_a_sampled_fisher(structure):
     options = {"structure": structure, "estimator": "sampled", "key": KEY}

@@ -52,6 +52,7 @@ def test_the_loss_and_the_kl_are_sums_of_means_and_aux_comes_through():
     assert kl == pytest.approx(v @ oracle.fisher(MODEL, PARAMS, DATA) @ v / 2, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["dense", "implicit", "diagonal", "ekfac"])
 def test_each_structure_keeps_what_it_promises_of_the_oracle(structure):
     fisher, exact = (

@@ -157,6 +157,7 @@ def random_case(seed, extra=None):
     return plain(apply, shapes, ids, likelihood, weights=jnp.asarray(weights), diagonal=("gain",))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(PIECES)))
 def test_a_random_model_has_the_expected_plan_and_the_true_diagonal(seed):
     case = random_case(seed)
@@ -167,6 +168,7 @@ def test_a_random_model_has_the_expected_plan_and_the_true_diagonal(seed):
     assert {key: entry.block for key, entry in plan.items()} == case.plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [12, 13])
 def test_the_exact_structures_of_a_random_model_are_its_fisher(seed):
     case = random_case(seed)
@@ -179,6 +181,7 @@ def test_the_exact_structures_of_a_random_model_are_its_fisher(seed):
     oracle.assert_close(natgrad.fisher(*arguments, structure="ekfac").trace(), np.trace(exact))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(MOVES)))
 def test_a_random_model_is_refused_just_if_it_mixes_rows(seed):
     piece, shapes = (reference if seed % 2 else cut)(np.random.default_rng(seed))

@@ -58,6 +58,7 @@ LINEAR = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LINEAR)
 def test_kfac_is_the_fisher_of_a_linear_gaussian_layer(name):
     case = plain(*LINEAR[name], normal(ROWS, 4), Gaussian(0.5), weights=jnp.array([1.0, 0.25, 2.0]))

@@ -25,6 +25,7 @@ def kfac(case, batch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
 def test_contract(name):
     case = ZOO[name]()
@@ -103,6 +104,7 @@ LINEAR = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LINEAR)
 def test_kfac_is_the_fisher_of_a_linear_gaussian_layer(name):
     apply, shapes, inputs = LINEAR[name]

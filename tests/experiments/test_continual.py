@@ -52,6 +52,7 @@ def test_a_published_record_is_that_of_its_script_with_each_best_value_inside_th
             assert len(axis) == 1 or axis[0] < record.chosen[method.name][key] < axis[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 def test_an_experiment_trains_widens_its_grid_and_gathers_methods_that_ran_apart(tmp_path):
     settings = Settings(stream="split", tasks=1, hidden=(), steps=5, curve_points=1)

@@ -128,6 +128,7 @@ def test_a_bracket_lies_past_the_curves_peak_or_is_none():
     assert bracket(curve, 1.1, "test", 0) is None
 
 
+@pytest.mark.slow
 def test_the_script_runs_in_parts_and_resumes(folder, tmp_path, capsys, monkeypatch):
     def run(settings=TINY, **options):
         texts, tuning = (

@@ -61,6 +61,7 @@ def test_separation_agrees_with_a_linear_program():
     assert 5 < sum(verdicts) < 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("likelihood", [Poisson(), Laplace()])
 def test_collinear_columns_are_named_and_the_others_keep_their_errors(likelihood):
     rng, x, mean = regression()
@@ -183,6 +184,7 @@ def test_a_gaussian_fit_that_runs_off_is_not_called_separated():
         )
 
 
+@pytest.mark.slow
 def test_a_users_wrong_root_is_caught():
     wrong = type("Mine", (Poisson,), {"root": lambda *args: 1.15 * Poisson.root(*args)})
     with pytest.raises(ValueError, match="root disagrees"):

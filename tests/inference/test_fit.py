@@ -68,6 +68,7 @@ def test_variance_weights_are_weighted_least_squares(unit):
     close(np.transpose(fit.predict(X, level=0.9, of="targets")[1:]), frame[["obs_ci_lower", "obs_ci_upper"]])
 
 
+@pytest.mark.slow
 def test_variance_weights_multiply_a_gammas_shape():
     y = np.random.default_rng(0).gamma(WEIGHTS) / WEIGHTS * np.exp(MEAN)
     theirs = sm.GLM(y, X, sm.families.Gamma(sm.families.links.Log()), var_weights=WEIGHTS)
@@ -100,6 +101,7 @@ def test_clusters():
         assert "7 clusters" in str(fit)
 
 
+@pytest.mark.slow
 def test_a_negative_binomials_size_fixed_and_fitted():
     fixed = glm(NegativeBinomial(2.0), X, COUNTS)
     theirs = sm.GLM(COUNTS, X, sm.families.NegativeBinomial(alpha=0.5)).fit(**EXACT)

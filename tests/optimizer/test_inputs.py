@@ -59,6 +59,7 @@ def test_a_rescaled_gradient_trains_better_than_under_adam(case):
     assert regression_error("natural", *case) < min(0.05, regression_error("adam", *case))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strength", [3.0, 300.0])
 @pytest.mark.parametrize("judged", [True, False], ids=["value_fn", "alone"])
 def test_another_term_in_the_loss_is_minimised_too(judged, strength):
@@ -117,6 +118,7 @@ def test_padding_to_the_size_of_a_large_batch_changes_no_step(make):
     np.testing.assert_allclose(actual, expected, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masked", [-1e9, -np.inf])
 def test_a_masked_class_does_not_lift_the_cap_on_the_outputs(masked):
     allowed = np.array([[True, True, False], [False, True, True]])
@@ -126,6 +128,7 @@ def test_a_masked_class_does_not_lift_the_cap_on_the_outputs(masked):
     assert np.sqrt(np.mean((10 * moved * allowed.astype(float)) ** 2)) == pytest.approx(0.5)
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_late_change_of_the_damping_counts_at_once(make):
     batch, w = (np.array([[1.0, 0], [1, 2]]), np.array([1.0, 5])), np.zeros(2)
@@ -165,6 +168,7 @@ def test_a_newer_state_never_gives_a_plausible_step(make):
     assert np.isnan(jax.jit(tx.update)(w + 1, state, w, batch=batch)[0]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 def test_products_rounded_as_on_a_gpu_still_give_an_undamped_step(monkeypatch):
     """A softmax's factor is singular, and along its null vector such a gradient is only rounding error."""

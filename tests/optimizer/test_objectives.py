@@ -38,6 +38,7 @@ def problem(rows=6):
     return model, params, data | {"idle": idle}, oracle.fisher(counted, params, data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "side"), [(6, 99), (2, 99), (2, 0)], ids=["parameters", "samples", "cg"])
 def test_the_exact_direction_inverts_the_sum_of_the_parts(rows, side, monkeypatch):
     monkeypatch.setattr("natgrad.optimizer.exact.POLICY", Policy(max_side=side))
@@ -48,6 +49,7 @@ def test_the_exact_direction_inverts_the_sum_of_the_parts(rows, side, monkeypatc
     np.testing.assert_allclose(flatten(direction), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["diagonal", "kfac", "ekfac"])
 def test_the_step_minimises_the_model_of_all_parts_under_a_partition(structure):
     model, params, data, fisher = problem()
@@ -80,6 +82,7 @@ def test_a_sampled_root_has_the_fisher_as_its_mean():
     np.testing.assert_allclose((columns @ columns.swapaxes(1, 2)).mean(0), np.diag([4, 2]), atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["kfac", "dense"])
 def test_a_likelihood_with_no_root_reaches_its_maximum(structure):
     y = 3 + np.random.default_rng(0).normal(size=20) / 2

@@ -18,6 +18,7 @@ def test_a_forgotten_batch_shows_the_line_to_write():
         state.apply_gradients(grads=params)
 
 
+@pytest.mark.slow
 def test_a_partition_equals_a_model_of_that_part():
     params, batch = problem()
     labels = {name: "natural" if name == "w2" else "frozen" for name in params}
@@ -34,6 +35,7 @@ def test_a_partition_equals_a_model_of_that_part():
     np.testing.assert_allclose(flatten(actual), flatten(params | {"w2": expected}), atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.free_promotion  # optax's wrappers promote
 def test_wrappers_change_nothing():
     params, batch = problem()

@@ -18,6 +18,7 @@ LINEAR = natgrad.Model(lambda w, x: x @ w, Gaussian())
 LINE = natgrad.Batch(np.array([[1.0, 0], [1, 2]]), np.array([1.0, 5]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["kfac", "dense"])
 def test_one_undamped_step_solves_least_squares(structure):
     tx = natgrad.natural_gradient(LINEAR, LINE, structure=structure, damping=0.0)
@@ -52,6 +53,7 @@ def test_the_preconditioner_holds_the_penaltys_curvature(structure):
     np.testing.assert_allclose(direction, np.linalg.solve(10 * fisher, g + 9 * fisher @ w), rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fixed", [{}, {"momentum": 0.5}, {"rate": 0.3}, {"rate": 0.3, "momentum": lambda step: step / 4}]
 )
@@ -85,6 +87,7 @@ def test_rate_and_momentum_minimise_the_quadratic_model(fixed):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "tilt"), [(254, 1), (256, 2.5)])
 def test_only_a_large_batch_tilts_the_damping(rows, tilt):
     x, y = (np.repeat(part, rows // 2, axis=0) for part in LINE[:2])

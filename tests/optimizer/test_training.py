@@ -33,6 +33,7 @@ KEY = jax.random.key(0)
 FIXTURE = Path(__file__).parents[1] / "formats" / "optimizer-v1.msgpack"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["diagonal", "kfac", "ekfac", "dense"])
 def test_it_learns_and_skips_nan_batches(structure):
     params, batch = problem()
@@ -59,6 +60,7 @@ def test_it_trains_each_kind_of_model(name):
     print("ZOO", name, losses[0], losses[-10:].max())
 
 
+@pytest.mark.slow
 def test_a_factor_that_defeats_cholesky_still_gives_a_descent_direction():
     model, batch = (
         natgrad.Model(lambda w, x: x @ w, Gaussian()),
@@ -68,6 +70,7 @@ def test_a_factor_that_defeats_cholesky_still_gives_a_descent_direction():
     assert 0 < g @ tx.update(g, tx.init(g), g, batch=batch)[0] < np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damping", [None, 0.0])
 def test_zero_factors(damping):
     params, batch = problem()
@@ -129,6 +132,7 @@ def test_dropout_and_batchnorm_in_training_mode():
     assert losses[-10:].mean() < 0.15 * losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "x64"), [("float32", False), ("float32", True), ("bfloat16", False), ("bfloat16", True)]
 )
