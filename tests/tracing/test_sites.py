@@ -20,6 +20,8 @@ def test_outer_products_make_the_gradient(name):
 
     trace = Trace(scalar, leaves, None)
     owners = [(i, site) for i, sites in trace.sites.items() for site in sites if not trace.others[i]]
+    sliced = {i for i, site in owners if site.view.is_slice_of(leaves[i].shape)}  # see test_views.py
+    owners = [(i, site) for i, site in owners if i not in sliced]
 
     @jax.jit
     def both(leaves):
