@@ -262,7 +262,7 @@ def test_transported_sums_are_those_of_all_the_data_under_the_last_features_if_t
     start = {"u": np.eye(4, dtype="f"), "v": np.random.default_rng(0).normal(size=(4, 6)).astype("f")}
     options = {"network": lambda _: Network(lambda *_: start, lambda p, x: x @ p["u"] @ p["v"])}
     methods = [
-        Method("sgd", head="ridge", skip=7, transport=transport, name=str(transport), rate=0.2)
+        Method("sgd", head="ridge", skip=7, transport=transport, name=str(transport), rate=0.05)
         for transport in (True, False)
     ]
     go(methods, CLASS, tasks=SPLIT, out=tmp_path, **options)

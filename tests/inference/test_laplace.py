@@ -78,7 +78,7 @@ def test_every_structure_agrees_with_its_dense_matrix(structure):
     np.testing.assert_allclose(belief.predict(mixed.MODEL, TOKENS, covariance=True)[1], covariance)
 
     draw = jax.jit(jax.vmap(lambda key: ravel_pytree(belief.sample(key))[0]))
-    noise = np.asarray(draw(jax.random.split(jax.random.key(0), 8000)) - THETA)
+    noise = np.asarray(draw(jax.random.split(jax.random.key(0), 8000)) - THETA[None])
     white = noise[:, FREE] @ np.linalg.cholesky(precision)
     np.testing.assert_allclose(white.T @ white / 8000, np.eye(23), atol=0.06)
     assert not noise[:, ~FREE].any()
@@ -92,6 +92,7 @@ def test_every_structure_agrees_with_its_dense_matrix(structure):
 
 
 @pytest.mark.slow
+@pytest.mark.free_promotion  # the test calls the model itself
 def test_class_probabilities_by_probit_and_by_sampling():
     belief, _, covariance = layered("kfac")
     logits, variances = np.asarray(mixed.apply(PARAMS, TOKENS)), np.einsum("nkk->nk", covariance)
