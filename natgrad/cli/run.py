@@ -49,6 +49,8 @@ class Options:
     """True divides each task's Fisher by its trace, in ewc and kfac-ewc. Default: False."""
     replay: int | None = None
     """The examples that each method with replay stores. Default: 1000."""
+    mask_unseen: bool | None = None
+    """True leaves the classes of later tasks out of the softmax. Default: only with replay."""
     expand: int | None = None
     """Random ReLU features for every exact head. Default: 4000 in frozen+ridge, and else 0."""
     skip: int | None = None
@@ -132,6 +134,7 @@ def _with_flags(methods: list[Method], options: Options) -> list[Method]:
         "estimator": lambda method: method.penalty in ("ewc", "kfac-ewc") and method.head == "linear",
         "damping": lambda method: method.optimizer == "ng",
         "replay": lambda method: method.replay,
+        "mask_unseen": lambda method: not (method.joint or method.frozen),
         "expand": lambda method: method.head != "linear",
         "skip": lambda method: method.head == "ridge",
         "shrinkage": lambda method: "shrinkage" in method.hyperparameters,

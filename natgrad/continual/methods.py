@@ -46,6 +46,8 @@ class Method:
         joint: Train on all tasks at once, for as many steps as they would take in turn.
         options: Further keywords for the optimizer, such as `momentum`.
         replay: The number of examples to store and replay.
+        mask_unseen: In the class scenario, leave the classes of later tasks out of the softmax. Default: only
+            with replay.
         head: What predicts: the network's own "linear" layer, or an exact head on its features.
         expand: Give the exact head this many random ReLU features of the network's features.
         skip: Give the ridge head this many random ReLU features of the inputs too. They never drift.
@@ -74,6 +76,7 @@ class Method:
     joint: bool = False
     options: dict[str, bool | int | float | str | None] = field(default_factory=dict)
     replay: NonNegativeInt = 0
+    mask_unseen: bool | None = None
     head: Literal["linear", "mean", "ridge", "gaussian"] = "linear"
     expand: NonNegativeInt = 0
     skip: NonNegativeInt = 0
@@ -99,6 +102,7 @@ class Method:
             "damping": _axis(self.damping),
             "schedule": self.schedule or ("linear" if recipe.decays else "constant"),
             "fresh": recipe.decays if self.fresh is None else self.fresh,
+            "mask_unseen": self.replay > 0 if self.mask_unseen is None else self.mask_unseen,
             "estimator": self.estimator if self.head == "linear" else "sampled",
             "hyperparameters": _hyperparameters(self),
         }
@@ -154,6 +158,8 @@ def _check_options(method: Method) -> None:
         "Joint training takes a first-order optimizer and no penalty, replay or exact head.": (
             method.joint and (natural or extras or exact)
         ),
+        "Joint training sees every class from the start, so it has none to mask.": method.joint
+        and method.mask_unseen,
         "frozen and expand need an exact head: mean, ridge or gaussian.": (method.frozen or method.expand)
         and not exact,
         "skip and transport need the ridge head.": (method.skip or method.transport)

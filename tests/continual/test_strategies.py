@@ -49,6 +49,37 @@ def split_tasks():
 SPLIT, CLASS = split_tasks(), dataclasses.replace(SMALL, scenario="class")
 
 
+def test_masked_classes_take_no_part_in_the_loss_the_fisher_or_the_predictions(tmp_path):
+    method = Method("sgd", "ewc", rate=0.3, strength=2, mask_unseen=True)
+    found = models([method], CLASS, tasks=SPLIT, out=tmp_path)[1][method.name]
+    w, anchor, importance = np.zeros((3, 4, 6))
+    for seen, (x, y), model in zip((2, 4, 6), training_rows(CLASS, SPLIT), found, strict=True):
+
+        def probabilities(w, x=x, seen=seen):
+            return np.pad(special.softmax(x @ w[:, :seen], axis=1), ((0, 0), (0, 6 - seen)))
+
+        for _ in range(6):
+            w = w - 0.3 * (x.T @ (probabilities(w) - np.eye(6)[y]) / len(x) + 2 * importance * (w - anchor))
+        p = probabilities(w)
+        importance, anchor = importance + (x**2).T @ (p * (1 - p)) / len(x), w
+        np.testing.assert_allclose(model.params, w, atol=1e-5)
+        found_p = special.softmax(model.outputs(POINTS), axis=1)
+        np.testing.assert_allclose(found_p, probabilities(w, POINTS), atol=1e-5)
+    np.testing.assert_allclose(
+        load_model(tmp_path, method.name, network=linear).outputs(POINTS), POINTS @ w, atol=1e-4
+    )
+
+
+def test_only_replay_masks_by_default():
+    assert [as_method(name).mask_unseen for name in ("adam+replay", "adam+ewc", "joint")] == [
+        True,
+        False,
+        False,
+    ]
+    with pytest.raises(ValueError, match="none to mask"):
+        Method("adam", joint=True, mask_unseen=True)
+
+
 def test_synaptic_intelligence():
     w, anchor, importance = np.zeros((3, 4, 3))
     for x, y in training_rows():

@@ -14,6 +14,7 @@ from natgrad.continual.strategies.mean import MeanHead
 from natgrad.continual.strategies.replay import Replay
 from natgrad.continual.strategies.ridge import RidgeHead, TransportedRidgeHead
 from natgrad.continual.strategies.si import SynapticIntelligence
+from natgrad.continual.strategies.unseen import MaskUnseen
 
 if TYPE_CHECKING:
     from natgrad.continual.methods import Method
@@ -41,6 +42,7 @@ def parts_of(method: "Method") -> list[type[Strategy]]:
         method.joint and Joint,
         method.replay and Replay,
         method.penalty is not None and PENALTIES.get(str(method.penalty), GivenPenalty),
+        method.mask_unseen and MaskUnseen,
     ]
     return [part for part in dict.fromkeys(parts) if isinstance(part, type) and part is not Strategy]
 

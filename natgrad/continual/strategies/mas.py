@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from natgrad.checks import PyTree
+from natgrad.continual.learner import EXCLUDED
 from natgrad.continual.strategies.base import CurrentTask, RunState
 from natgrad.continual.strategies.quadratic import Quadratic
 from natgrad.model import Batch, Model
@@ -45,7 +46,8 @@ def _add_sensitivities(
     model: Model, total: PyTree, params: PyTree, x: Any, counts: Any, context: Any
 ) -> PyTree:
     def squared_norm(params: PyTree, x: jax.Array) -> jax.Array:
-        return jnp.sum(model.outputs(params, Batch(x[None], context=context._replace(allowed=None))) ** 2)
+        outputs = model.outputs(params, Batch(x[None], context=context))
+        return jnp.sum(jnp.where(outputs == EXCLUDED, 0, outputs) ** 2)
 
     grads = jax.vmap(jax.grad(squared_norm), (None, 0))(params, x)
     return jax.tree.map(lambda sum_, g: sum_ + jnp.tensordot(counts.astype(g.dtype), abs(g), 1), total, grads)
