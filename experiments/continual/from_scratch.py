@@ -32,13 +32,20 @@ FULL = dataclasses.replace(
 )
 GRIDS = {"sgd": powers(-2, 0), "ewc": (powers(-4, -2), powers(2, 6, 2))}
 GRIDS |= dict.fromkeys(("replay, 1,000", "replay, equal bytes", "joint"), powers(-2.5, -1.5, 0.5))
+# The head's random features of the inputs hide much of the difference between two networks' features.
+FEATURES_ALONE = [
+    dataclasses.replace(method, name=f"{method.name}, skip 0", skip=0)
+    for method in heads()
+    if method.name in ("frozen after task 1", "fisher-ridge")
+]
 
 
 def experiment(settings: Settings, pool: int, equal_bytes: int, seeds: int) -> Experiment:
     def files(data_dir: Path | None, folder: Path) -> dict[str, Any]:
         return {"data": smaller_cifar100(data_dir, folder, pool=pool)}
 
-    return Experiment(settings, [*baselines(GRIDS, equal_bytes, "sampled"), *heads()], seeds, files=files)
+    methods = [*baselines(GRIDS, equal_bytes, "sampled"), *heads(), *FEATURES_ALONE]
+    return Experiment(settings, methods, seeds, files=files)
 
 
 EXPERIMENTS = {

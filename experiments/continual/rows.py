@@ -11,19 +11,15 @@ DECAY: dict[str, Any] = {"schedule": "linear", "fresh": True}
 FISHER_RIDGE = as_method("fisher-ridge")
 
 
-def baselines(grids: Grids, equal_bytes: int, estimator: Any = "exact", classes: bool = True) -> list[Method]:
-    """Plain descent, the penalties that `grids` names, replay and joint training.
-
-    Where `classes` arrive in turn, each trains a softmax over those so far.
-    """
-    shared = DECAY | ({"mask_unseen": True} if classes else {})
-    methods = [Method("sgd", rate=grids["sgd"], **shared)]
+def baselines(grids: Grids, equal_bytes: int, estimator: Any = "exact") -> list[Method]:
+    """Plain descent, the penalties that `grids` names, replay and joint training."""
+    methods = [Method("sgd", rate=grids["sgd"], **DECAY)]
     for penalty in (name for name in ("ewc", "si", "mas", "lwf") if name in grids):
         rate, strength = grids[penalty]
         own = {"estimator": estimator} if penalty == "ewc" else {}
-        methods.append(Method("adam", penalty, rate=rate, strength=strength, **own, **shared))
+        methods.append(Method("adam", penalty, rate=rate, strength=strength, **own, **DECAY))
     for name, count in (("replay, 1,000", 1000), ("replay, equal bytes", equal_bytes)):
-        methods.append(Method("adam", name=name, replay=count, rate=grids[name], **shared))
+        methods.append(Method("adam", name=name, replay=count, rate=grids[name], **DECAY))
     return [*methods, Method("adam", joint=True, rate=grids["joint"], schedule="linear")]
 
 

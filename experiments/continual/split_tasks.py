@@ -43,7 +43,7 @@ def split(name: str) -> Experiment:
         refit=True,
         curve_points=1,
     )
-    return Experiment(settings, [*baselines(GRIDS[name], EQUAL_BYTES, classes=scenario == "class"), *heads()])
+    return Experiment(settings, [*baselines(GRIDS[name], EQUAL_BYTES), *heads()])
 
 
 EXPERIMENTS = {name: split(name) for name in GRIDS}
