@@ -102,7 +102,6 @@ class Method:
             "damping": _axis(self.damping),
             "schedule": self.schedule or ("linear" if recipe.decays else "constant"),
             "fresh": recipe.decays if self.fresh is None else self.fresh,
-            "mask_unseen": self.replay > 0 if self.mask_unseen is None else self.mask_unseen,
             "estimator": self.estimator if self.head == "linear" else "sampled",
             "hyperparameters": _hyperparameters(self),
         }

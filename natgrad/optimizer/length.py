@@ -55,7 +55,8 @@ def minimiser(
         raised = jnp.minimum(best + unit[1] * jnp.sqrt(sacrifice * reduction / sine2), POLICY.max_momentum)
         parallel = sine2 <= jnp.finfo(hessian.dtype).eps ** 0.5  # then half of the digits of `best` are lost
         momentum = jnp.where(parallel, 0, jnp.maximum(best, raised))
-    elif momentum is None and rate is not None:
+    if momentum is None:
+        assert rate is not None
         momentum = -(slope[1] + hessian[0, 1] * rate) * unit[1] ** 2
     if rate is None:
         rate = -(slope[0] + hessian[0, 1] * momentum) * unit[0] * unit[0]

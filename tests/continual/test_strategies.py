@@ -71,11 +71,10 @@ def test_masked_classes_take_no_part_in_the_loss_the_fisher_or_the_predictions(t
 
 
 def test_only_replay_masks_by_default():
-    assert [as_method(name).mask_unseen for name in ("adam+replay", "adam+ewc", "joint")] == [
-        True,
-        False,
-        False,
-    ]
+    methods = [Method("sgd"), dataclasses.replace(Method("sgd", name="replay"), replay=5)]
+    found = models(methods, CLASS, tasks=SPLIT)[1]
+    assert found["sgd"][0].params[:, 2:].all()
+    assert not found["replay"][0].params[:, 2:].any()
     with pytest.raises(ValueError, match="none to mask"):
         Method("adam", joint=True, mask_unseen=True)
 

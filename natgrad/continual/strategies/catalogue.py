@@ -42,7 +42,7 @@ def parts_of(method: "Method") -> list[type[Strategy]]:
         method.joint and Joint,
         method.replay and Replay,
         method.penalty is not None and PENALTIES.get(str(method.penalty), GivenPenalty),
-        method.mask_unseen and MaskUnseen,
+        (method.replay if method.mask_unseen is None else method.mask_unseen) and MaskUnseen,
     ]
     return [part for part in dict.fromkeys(parts) if isinstance(part, type) and part is not Strategy]
 

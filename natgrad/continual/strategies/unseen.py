@@ -20,7 +20,8 @@ from natgrad.model import Batch
 class MaskUnseen(Strategy):
     """Classes still to come take no part in the loss, in a penalty's importance, or in predictions.
 
-    The memory's "allowed" is the mask of the last step. Outside the class scenario nothing is masked.
+    The memory's "allowed" is the mask of the latest task. Outside the class scenario nothing is masked. A
+    squared loss sinks no score, so under it only the predictions are masked.
     """
 
     def start(self, state: RunState, task: CurrentTask) -> RunState:
@@ -39,15 +40,23 @@ class MaskUnseen(Strategy):
         state = super().update(state, grads, batch, step)
         return state.remember(allowed=_so_far(step.view, step.task)) if self._masks else state
 
+    def end_task(self, state: RunState, task: CurrentTask) -> RunState:
+        state = super().end_task(state, task)  # a task may have had no steps
+        return state.remember(allowed=_so_far(task.view, task.number)) if self._masks else state
+
     def predictor(self, state: RunState) -> RunState:
         if type(self).predict is MaskUnseen.predict:  # then nothing else in the memory is read
             state = state._replace(memory={"allowed": state.memory["allowed"]} if self._masks else {})
         return super().predictor(state)
 
     def predict(self, predictor: RunState, batch: Batch) -> Any:
-        return super().predict(
-            predictor, _allowing(batch, predictor.memory["allowed"]) if self._masks else batch
-        )
+        if not self._masks:
+            return super().predict(predictor, batch)
+        if "allowed" not in predictor.memory:
+            raise ValueError(
+                'The predictor has lost the memory\'s "allowed". Keep it, or set mask_unseen=False.'
+            )
+        return super().predict(predictor, _allowing(batch, predictor.memory["allowed"]))
 
     def stored_bytes(self, state: RunState, task: CurrentTask) -> int:
         return super().stored_bytes(state.remember(allowed=None), task)  # it follows from the stream
