@@ -15,6 +15,7 @@ from experiments.continual import (
 )
 from experiments.continual.publishing import Experiment, main
 from natgrad.continual import Method, Settings, read_record
+from natgrad.continual.identity import identify
 from natgrad.continual.methods import axes
 from tests.tiny_backbones import write_backbone
 
@@ -46,7 +47,8 @@ def test_a_published_record_is_that_of_its_script_with_each_best_value_inside_th
     free = {key: getattr(record.settings, key) for key in ("data", "test_data", "backbone", "tasks")}
     assert record.settings == dataclasses.replace(script.settings, **free)
     for method, wanted in zip(record.methods, script.methods, strict=True):
-        assert dataclasses.replace(method, rate=wanted.rate, strength=wanted.strength) == wanted
+        stored = dataclasses.replace(wanted, strategy=identify(wanted.strategy))
+        assert dataclasses.replace(method, rate=wanted.rate, strength=wanted.strength) == stored
         assert len(record.results(method)) == script.seeds
         for key, axis in axes(method).items():
             assert len(axis) == 1 or axis[0] < record.chosen[method.name][key] < axis[-1]
