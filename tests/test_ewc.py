@@ -126,6 +126,7 @@ def test_the_proximal_step_does_not_overshoot():
     assert proximal_step(simple([10.0]), jnp.ones(1)).item() == pytest.approx(1 / 11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structures", [["dense"], ["kfac"], ["kfac", "ekfac"]])
 def test_the_proximal_step_solves_its_equation(structures):
     penalty = sum(

@@ -38,6 +38,7 @@ def test_self_influence_is_the_dense_formula(structure):
     np.testing.assert_allclose(scores, np.diag(dense_formula(mixed.fisher(structure), 0)), rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_influence_is_the_dense_formula_on_a_stream():
     fisher, queries = mixed.fisher("ekfac"), [mixed.batch(1), mixed.batch(0)]
     scores = natgrad.influence(mixed.MODEL, PARAMS, fisher, iter([TRAIN] * 3), queries, damping=0.01)

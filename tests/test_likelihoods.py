@@ -41,6 +41,7 @@ def log_density(distribution, y):
     return distribution.logpmf(y) if hasattr(distribution, "pmf") else distribution.logpdf(y)
 
 
+@pytest.mark.slow
 @families
 def test_samples_log_prob_and_root_describe_scipys_distribution(family):
     likelihood, (z, _), scipy = FAMILIES[family]
@@ -180,6 +181,7 @@ def test_check_accepts_a_right_root_with_masked_and_rare_classes(likelihood):
     assert lik.check(likelihood, np.vstack([LOGITS, [0, 9, -30], [0, 0, -8]]), KEY) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "change", "message"),
     [

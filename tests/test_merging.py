@@ -31,6 +31,7 @@ def test_it_minimises_the_sum_of_the_penalties(structures):
     np.testing.assert_allclose(flatten(merged), by_definition(points, fishers, 1e-4), rtol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 def test_it_is_the_joint_fit_of_a_linear_gaussian_model():
     rng, model = np.random.default_rng(0), natgrad.Model(lambda w, x: x @ w, Gaussian())

@@ -20,6 +20,7 @@ from tests.runs import SMALL, TASKS, go, linear, models, training_rows
 pytestmark = pytest.mark.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("online", "fresh", "schedule"), [(False, False, "constant"), (True, True, "linear")]
 )
@@ -57,6 +58,7 @@ def test_ewc_with_momentum_equals_a_numpy_implementation(online, fresh, schedule
         assert (len(errors), errors[-1]) == (3, pytest.approx(expected, abs=1e-4))
 
 
+@pytest.mark.slow
 def test_a_linear_model_under_the_squared_loss_ends_at_the_least_squares_fit_of_all_tasks():
     record = go([Method("ng", "kfac-ewc", loss="squared", strength=1, steps=60)])
     (result,), (row,) = record.runs, summarize(record)
@@ -205,6 +207,7 @@ def test_a_penalty_that_is_not_finite_ends_its_run_alone(finite_calls):
     assert [each.status for each in go([Method("sgd", overflowing), "sgd"]).runs] == ["finished", "diverged"]
 
 
+@pytest.mark.slow
 def test_skipped_steps_are_reported_and_too_many_are_a_divergence():
     class Spoilt(Strategy):
         hyperparameters: ClassVar = {"bad": 1}
@@ -259,6 +262,7 @@ def test_metrics_transfer_and_a_callback_follow_their_definitions(tmp_path):
         go(["sgd"], metrics={"seconds": margin})
 
 
+@pytest.mark.slow
 def test_a_regression_under_kfac_ewc_ends_at_the_least_squares_fit_of_all_tasks():
     tasks = [Task(*((x, np.c_[x[:, 0] + y, y / 2]) for x, y in task[:2])) for task in TASKS]
     record, found = models([Method("ng", "kfac-ewc", strength=1, steps=60)], tasks=tasks)

@@ -101,6 +101,7 @@ def test_memory_aware_synapses():
     np.testing.assert_allclose(final_weights(Method("sgd", "mas", rate=0.3, strength=2)), w, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", ["class", "task"])
 def test_learning_without_forgetting(scenario):
     settings, w = dataclasses.replace(SMALL, scenario=scenario), np.full((4, 6), 0.1)
@@ -235,6 +236,7 @@ def test_classes_that_share_an_output_keep_their_own_means():
         assert str(digit) in group.split(" / ")
 
 
+@pytest.mark.slow
 def test_features_learn_through_their_tasks_classes_under_their_own_fisher():
     start = {"u": np.eye(4, dtype="f") / 2, "v": np.random.default_rng(0).normal(size=(4, 6)).astype("f")}
     network = Network(lambda *_: start, lambda p, x: x @ p["u"] @ p["v"])
@@ -381,6 +383,7 @@ def test_a_name_stands_for_the_method_that_has_it(name):
     assert as_method(name).name == name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["muon", "kfac"])
 def test_a_matrix_optimizer_learns_a_task(optimizer):
     (result,) = go([Method(optimizer, steps=60)], tasks=TASKS[:1]).runs

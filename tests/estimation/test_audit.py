@@ -47,6 +47,7 @@ def assert_exact(apply, params, batch, structure, twin=None):
     oracle.assert_close(kept(actual), kept(oracle.fisher(Model(twin or apply, Gaussian()), params, batch)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("apply", "batch"), [(graph, Batch(X, context=EDGES)), (capped, Batch(X))])
 def test_coupled_rows_are_exact_whole_and_otherwise_refused_by_leaf(apply, batch):
     for structure in ("dense", "implicit"):
@@ -133,6 +134,7 @@ def test_a_scan_that_is_made_of_references_is_right_or_refused():
         jax.config.update("jax_scan3", False)
 
 
+@pytest.mark.slow
 def test_other_generators_draw_the_same_at_any_chunk_size():
     def apply(p, x, raw):
         return dropped(x, jax.random.wrap_key_data(raw, impl="rbg")) @ p["W"]
@@ -147,6 +149,7 @@ def test_other_generators_draw_the_same_at_any_chunk_size():
     np.testing.assert_allclose(whole.diagonal()["W"], chunked.diagonal()["W"])
 
 
+@pytest.mark.slow
 def test_a_frozen_equinox_module_keeps_its_own_numbers():
     def apply(p, x, base):
         return jax.vmap(lambda row: base(row @ p["W"], row, row))(x)

@@ -234,6 +234,7 @@ def test_a_large_host_batch_goes_in_slabs(monkeypatch):
     np.testing.assert_allclose(dense(LOGISTIC, 0.3, Batch(X), estimator="sampled", key=KEY), expected)
 
 
+@pytest.mark.slow
 def test_kfac_and_ekfac_equal_their_definitions():
     first, last = (PARAMS["params"][f"layers_{i}"] for i in (0, 2))
     hidden = np.tanh(X @ first["kernel"] + first["bias"][None, None])

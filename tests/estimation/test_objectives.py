@@ -64,6 +64,7 @@ def test_each_structure_keeps_what_it_promises_of_the_oracle(structure):
     assert fisher.count == 5
 
 
+@pytest.mark.slow
 def test_kfac_is_one_operator_that_ewc_can_consolidate_and_save(tmp_path):
     fisher = natgrad.fisher(MODEL, PARAMS, DATA, structure="kfac")
     zero = EWC.zero(MODEL, PARAMS, DATA, structure="kfac")
@@ -88,6 +89,7 @@ def test_kfac_of_heads_on_one_example_is_the_fisher_within_each_layer():
 LINES = Model(lambda w, x: [x @ w, 2 * x @ w], [lik.Gaussian(), lik.Weighted(lik.Gaussian(), 0.25)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["kfac", "implicit"])
 def test_each_part_is_a_mean_over_the_whole_stream(structure, monkeypatch):
     monkeypatch.setattr("natgrad.estimation.chunks._HOST_SLAB_BYTES", 32)
@@ -117,6 +119,7 @@ class Counts(lik.Likelihood):
         return jax.random.poisson(key, jnp.exp(outputs))
 
 
+@pytest.mark.slow
 def test_sampling_is_unbiased_under_smoothing_and_weights_and_with_no_root():
     def model(counts):
         likelihoods = {

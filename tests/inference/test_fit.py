@@ -44,6 +44,7 @@ def test_trials_for_each_row():
     close(fit.predict(DOSE).value, theirs.fittedvalues)
 
 
+@pytest.mark.slow
 def test_unequal_trials_give_one_answer_in_every_form():
     shares = Bernoulli(), DOSE, KILLED / TRIALS, TRIALS
     with pytest.warns(UserWarning, match="trials"):
@@ -154,6 +155,7 @@ def test_the_likelihood_ratio():
             likelihood_ratio(*pair)
 
 
+@pytest.mark.slow
 def test_gammas_with_pearsons_dispersion_are_compared_by_their_deviances():
     """Each log-likelihood is at its own φ, so the larger model's can be the lower."""
     family, reversals = sm.families.Gamma(sm.families.links.Log()), 0

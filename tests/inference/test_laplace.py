@@ -104,6 +104,7 @@ def test_class_probabilities_by_probit_and_by_sampling():
     np.testing.assert_allclose(sampled, special.softmax(draws, 2).mean(1), atol=0.005)
 
 
+@pytest.mark.slow
 def test_the_last_layer_alone_is_the_model_with_its_body_as_context():
     prior = dict.fromkeys(PARAMS) | {"head": 2.0}
     held = posterior(mixed.fisher("kfac"), PARAMS, prior_precision=prior).predict(mixed.MODEL, TOKENS)

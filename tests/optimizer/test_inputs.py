@@ -158,6 +158,7 @@ def test_optax_maps_over_the_state_and_takes_an_empty_group(make):
     np.testing.assert_array_equal(flatten(updates), -flatten(params))
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_newer_state_never_gives_a_plausible_step(make):
     batch, w = (np.eye(2), np.ones(2)), np.zeros(2)

@@ -70,6 +70,7 @@ def test_the_scale_of_the_gradients_does_not_matter(start, scale):
     assert np.abs(scaled).min(1).all()  # every parameter moves
 
 
+@pytest.mark.slow
 def test_rows_of_weight_zero_change_nothing(start):
     params, batch = start
     padded = natgrad.Batch(*(np.concatenate([x, np.zeros_like(x)]) for x in batch[:3]))
@@ -153,6 +154,7 @@ def test_wrappers_change_nothing_and_a_partition_equals_a_model_of_that_part(sta
     np.testing.assert_allclose(flatten(actual), flatten(params | {"w2": expected}), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["gradient", "penalty"])
 def test_a_further_term_leads_to_the_optimum_of_the_sum(way):
     normal = np.random.default_rng(0).normal

@@ -49,6 +49,7 @@ def test_wrappers_change_nothing():
     )
 
 
+@pytest.mark.slow
 def test_integer_leaves_stay_as_they_are():
     params, batch = problem()
     params |= {"count": np.int32(2**30 + 1)}

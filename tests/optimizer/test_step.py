@@ -25,6 +25,7 @@ def test_one_undamped_step_solves_least_squares(structure):
     np.testing.assert_allclose(train(LINEAR, tx, jnp.zeros(2), LINE, 1)[0], [1, 2], rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "side"), [(32, 2048), (4, 2048), (4, 0)], ids=["parameters", "samples", "cg"]
 )
@@ -103,12 +104,14 @@ def test_extra_terms_in_the_gradient_count_as_linear():
     assert natgrad.diagnostics(state).reduction_ratio == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_the_trust_region_bounds_the_true_kl():
     params, batch = problem()
     moved, _, _ = train(MODEL, natgrad.natural_gradient(MODEL, batch, max_kl=1e-6), params, batch, 1)
     assert natgrad.kl(MODEL, params, moved, batch) == pytest.approx(1e-6, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_rejected_step_is_shortened_where_the_damping_is_fixed():
     model, batch = natgrad.Model(lambda w, x: jnp.exp(w) * x, Gaussian()), (np.ones(1), np.full(1, 10.0))
     w, state, _ = train(model, natgrad.natural_gradient(model, batch, damping=1e-3), jnp.zeros(()), batch, 20)
@@ -162,6 +165,7 @@ def test_steps_too_small_to_measure_still_lower_the_damping(structure):
     np.testing.assert_allclose(1000 * train(LINEAR, tx, jnp.zeros(4), batch, 150)[0], 1, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_predicted_scale_does_not_cap_a_mean_that_has_units():
     y = 1000 + np.random.default_rng(0).normal(size=50)
     model = natgrad.Model(lambda w, x: x * w, HeteroscedasticGaussian())

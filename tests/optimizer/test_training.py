@@ -181,6 +181,7 @@ def test_it_resumes_bit_for_bit_in_a_new_process(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_state_of_version_1_goes_on_training():
     params, state = run_steps(20, FIXTURE)[-1]
     assert (state.version, state.step) == (1, 24)
