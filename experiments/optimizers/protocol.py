@@ -29,30 +29,30 @@ CPU = {
     "autoencoder": Protocol(
         "Autoencoder",
         2000,
-        (250, 500, 1000, 2000),
+        (125, 250, 500, 1000, 2000),
         Setting(0.008),
         Setting(0.03, 0.95, 0.06),
         (2, 4),
         figures=_TRAINING,
         turns=40,
     ),
-    "cnn": Protocol("CNN", 500, (250, 500), Setting(0.008), Setting(0.02, 0.9, 0.01), (1.2, 2)),
+    "cnn": Protocol("CNN", 500, (125, 250, 500), Setting(0.008), Setting(0.02, 0.9, 0.01), (1.2, 2)),
     "transformer": Protocol(
-        "Transformer, width 128", 300, (150, 300), Setting(0.008), Setting(0.04, 0.9, 0.08), (1.3, 1.8)
+        "Transformer, width 128", 300, (75, 150, 300), Setting(0.008), Setting(0.04, 0.9, 0.08), (1.3, 1.8)
     ),
     "wide_transformer": Protocol(
         "Transformer, width 256",
         200,
-        (100, 200),
+        (50, 100, 200),
         Setting(0.002),
         Setting(0.02, 0.8, 0.08),
         (1, 1.5),
         100,
         turns=3,
     ),
-    "resnet": Protocol("ResNet (held out)", 200, (100, 200), Setting(0.016), Setting(0.04, 0.8, 0.04)),
+    "resnet": Protocol("ResNet (held out)", 200, (50, 100, 200), Setting(0.016), Setting(0.04, 0.8, 0.04)),
     "vit": Protocol(
-        "Vision transformer (held out)", 200, (100, 200), Setting(0.004), Setting(0.02, 0.8, 0.02)
+        "Vision transformer (held out)", 200, (50, 100, 200), Setting(0.004), Setting(0.02, 0.8, 0.02)
     ),
 }
 GPU = {
