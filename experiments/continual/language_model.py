@@ -45,6 +45,9 @@ class Tuning:
             raise ValueError("--rate, --l2, --diagonal and --kfac must be positive.")
 
 
+SETTINGS, TUNING = Settings(), Tuning()
+
+
 class OutOfTime(Exception):
     """The time that this call was given has passed."""
 
@@ -112,8 +115,8 @@ def main(
     model: str = "distilbert/distilgpt2",
     out: Path = Path("runs") / NAME,
     minutes: float = math.inf,
-    settings: tyro.conf.OmitArgPrefixes[Settings] = Settings(),  # noqa: B008  (it is frozen)
-    tuning: tyro.conf.OmitArgPrefixes[Tuning] = Tuning(),
+    settings: tyro.conf.OmitArgPrefixes[Settings] = SETTINGS,
+    tuning: tyro.conf.OmitArgPrefixes[Tuning] = TUNING,
 ) -> None:
     """Train the runs that the record lacks, print the table, and write language_model.json and .png.
 
