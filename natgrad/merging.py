@@ -2,14 +2,14 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
-from jax.scipy.sparse.linalg import cg
 
 from natgrad.checks import PyTree, Scalar, all_finite, guard, is_float, require_scalar
 from natgrad.estimation.inverse import in_eigenbasis
@@ -84,10 +84,38 @@ def _explicit(
         return jax.tree.map(lambda fv, v: fv + damping * v, total.matvec(v), v)
 
     solve = nearest.factorize(damping).solve
-    step, _ = cg(product, pull, solve(pull), tol=tolerance, maxiter=_MAX_ITERATIONS, M=solve)
+    step = _conjugate_gradients(product, pull, solve, tolerance)
     image, target = (ravel(jax.tree.leaves(x)) for x in (product(step), pull))
     solved = jnp.linalg.norm(image - target) <= _ACCEPTED * tolerance * jnp.linalg.norm(target)
     return jax.tree.map(jnp.add, mean, step), {_UNSOLVED: ~solved}
+
+
+def _conjugate_gradients(product: Callable, target: PyTree, solve: Callable, tolerance: float) -> PyTree:
+    """The x with product(x) = target, preconditioned by `solve`.
+
+    JAX 0.12's own cannot be compiled in float64 inside a user's `jit` that has float64 turned off.
+    """
+    tree = optax.tree
+
+    def unsolved(carry: tuple) -> Array:
+        count, _, residual, *_ = carry
+        return (count < _MAX_ITERATIONS) & (tree.norm(residual) > tolerance * tree.norm(target))
+
+    def iterate(carry: tuple) -> tuple:
+        count, x, residual, direction, size = carry
+        image = product(direction)
+        length = size / tree.vdot(direction, image)
+        x, residual = tree.add_scale(x, length, direction), tree.add_scale(residual, -length, image)
+        solved = solve(residual)
+        new_size = tree.vdot(residual, solved)
+        return count + 1, x, residual, tree.add_scale(solved, new_size / size, direction), new_size
+
+    x = solve(target)
+    residual = tree.sub(target, product(x))
+    direction = solve(residual)
+    return jax.lax.while_loop(unsolved, iterate, (0, x, residual, direction, tree.vdot(residual, direction)))[
+        1
+    ]
 
 
 def _in_float64(tree: PyTree) -> PyTree:
