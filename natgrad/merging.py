@@ -113,9 +113,8 @@ def _conjugate_gradients(product: Callable, target: PyTree, solve: Callable, tol
     x = solve(target)
     residual = tree.sub(target, product(x))
     direction = solve(residual)
-    return jax.lax.while_loop(unsolved, iterate, (0, x, residual, direction, tree.vdot(residual, direction)))[
-        1
-    ]
+    start = 0, x, residual, direction, tree.vdot(residual, direction)
+    return jax.lax.while_loop(unsolved, iterate, start)[1]
 
 
 def _in_float64(tree: PyTree) -> PyTree:

@@ -120,7 +120,7 @@ class Learner:
 
     def batch(self, network: NetworkState, examples: Examples, view: View, key: Any = None) -> Batch:
         """`examples` as their tasks show them. With a `key` they are augmented, and the network trains."""
-        return _with_context(self._batch(examples, view, key), network=network)
+        return with_context(self._batch(examples, view, key), network=network)
 
     def batches(
         self, network: NetworkState, examples: Examples, view: View, most: int | None = None
@@ -136,7 +136,7 @@ class Learner:
             batch = self._batch_of_rows(
                 Examples(examples.inputs[rows], examples.labels[rows], examples.tasks), view
             )
-            yield _with_context(
+            yield with_context(
                 batch._replace(weights=np.float32(np.arange(size) < len(own))), network=network
             )
 
@@ -146,9 +146,9 @@ class Learner:
         A network with a state of its own leaves training, so BatchNorm takes its running statistics.
         """
         if jax.tree.leaves(network.own):
-            batch = _with_context(batch, key=None, network=network)
+            batch = with_context(batch, key=None, network=network)
         if jnp.ndim(tasks := batch.context.task):
-            batch = _with_context(batch._replace(inputs=_WithTasks(batch.inputs, tasks)), task=None)
+            batch = with_context(batch._replace(inputs=_WithTasks(batch.inputs, tasks)), task=None)
         return batch
 
     def _batch(self, examples: Examples, view: View, key: Any = None) -> Batch:
@@ -191,5 +191,5 @@ def _only_allowed(outputs: jax.Array, context: Context) -> jax.Array:
     return jnp.where(jnp.asarray(context.allowed)[context.task], outputs, EXCLUDED)
 
 
-def _with_context(batch: Batch, **changes: Any) -> Batch:
+def with_context(batch: Batch, **changes: Any) -> Batch:
     return batch._replace(context=batch.context._replace(**changes))

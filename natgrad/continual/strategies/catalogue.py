@@ -48,7 +48,9 @@ def parts_of(method: "Method") -> list[type[Strategy]]:
 
 
 def make_strategy(method: "Method", learner: Learner) -> Strategy:
-    return type(Strategy.__name__, (*parts_of(method), Strategy), {})(method, learner)
+    classes_in_turn = learner.settings.scenario == "class" and not learner.settings.regression
+    parts = [part for part in parts_of(method) if classes_in_turn or part is not MaskUnseen]
+    return type(Strategy.__name__, (*parts, Strategy), {})(method, learner)
 
 
 def revision(method: "Method") -> int:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from natgrad.checks import NotFiniteError
-from natgrad.continual.learner import Examples
+from natgrad.continual.learner import Examples, with_context
 from natgrad.continual.strategies.base import CurrentTask, RunState, Step, Strategy
 from natgrad.memory import require_room
 from natgrad.model import Batch
@@ -64,7 +64,7 @@ class ExactHead(Strategy):
         batch = super().batch(state, examples, step)
         if self.learner.settings.regression or self.method.replay:
             return batch
-        return batch._replace(context=batch.context._replace(allowed=step.view.outputs))
+        return with_context(batch, allowed=step.view.outputs)
 
     def end_task(self, state: RunState, task: CurrentTask) -> RunState:
         state = super().end_task(state, task)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from natgrad.checks import PyTree
-from natgrad.continual.learner import Examples
+from natgrad.continual.learner import Examples, with_context
 from natgrad.continual.strategies.base import CurrentTask, RunState, Step, Strategy
 from natgrad.continual.streams import View
 from natgrad.model import Batch
@@ -20,57 +20,47 @@ from natgrad.model import Batch
 class MaskUnseen(Strategy):
     """Classes still to come take no part in the loss, in a penalty's importance, or in predictions.
 
-    The memory's "allowed" is the mask of the latest task. Outside the class scenario nothing is masked. A
-    squared loss sinks no score, so under it only the predictions are masked.
+    The memory's "allowed" is the mask of the latest task. A squared loss sinks no score, so under it only the
+    predictions are masked.
     """
 
     def start(self, state: RunState, task: CurrentTask) -> RunState:
         state = super().start(state, task)
-        return state.remember(allowed=_so_far(task.view, len(task.rows))) if self._masks else state
+        return state.remember(allowed=_so_far(task.view, len(task.rows)))
 
     def batch(self, state: RunState, examples: Examples, step: Step) -> Batch:
         batch = super().batch(state, examples, step)
-        return _allowing(batch, _so_far(step.view, step.task)) if self._masks else batch
+        return with_context(batch, allowed=_so_far(step.view, step.task))
 
     def batches(self, state: RunState, task: CurrentTask, limit: int | None = None) -> Iterator[Batch]:
         for batch in super().batches(state, task, limit):
-            yield _allowing(batch, _so_far(task.view, task.number)) if self._masks else batch
+            yield with_context(batch, allowed=_so_far(task.view, task.number))
 
     def update(self, state: RunState, grads: PyTree, batch: Batch, step: Step) -> RunState:
         state = super().update(state, grads, batch, step)
-        return state.remember(allowed=_so_far(step.view, step.task)) if self._masks else state
+        return state.remember(allowed=_so_far(step.view, step.task))
 
     def end_task(self, state: RunState, task: CurrentTask) -> RunState:
         state = super().end_task(state, task)  # a task may have had no steps
-        return state.remember(allowed=_so_far(task.view, task.number)) if self._masks else state
+        return state.remember(allowed=_so_far(task.view, task.number))
 
     def predictor(self, state: RunState) -> RunState:
         if type(self).predict is MaskUnseen.predict:  # then nothing else in the memory is read
-            state = state._replace(memory={"allowed": state.memory["allowed"]} if self._masks else {})
+            state = state._replace(memory={"allowed": state.memory["allowed"]})
         return super().predictor(state)
 
     def predict(self, predictor: RunState, batch: Batch) -> Any:
-        if not self._masks:
-            return super().predict(predictor, batch)
         if "allowed" not in predictor.memory:
             raise ValueError(
                 'The predictor has lost the memory\'s "allowed". Keep it, or set mask_unseen=False.'
             )
-        return super().predict(predictor, _allowing(batch, predictor.memory["allowed"]))
+        return super().predict(predictor, with_context(batch, allowed=predictor.memory["allowed"]))
 
     def stored_bytes(self, state: RunState, task: CurrentTask) -> int:
         return super().stored_bytes(state.remember(allowed=None), task)  # it follows from the stream
-
-    @property
-    def _masks(self) -> bool:
-        return self.learner.settings.scenario == "class" and not self.learner.settings.regression
 
 
 def _so_far(view: View, task: Any) -> jax.Array:
     """bool [tasks, width]: in every row, the outputs of the tasks up to this one."""
     begun = jnp.arange(len(view.outputs), dtype=jnp.int32) <= task
     return jnp.broadcast_to((view.outputs & begun[:, None]).any(0), view.outputs.shape)
-
-
-def _allowing(batch: Batch, allowed: Any) -> Batch:
-    return batch._replace(context=batch.context._replace(allowed=allowed))
