@@ -5,8 +5,8 @@ from natgrad.estimation.fisher import fisher
 from natgrad.estimation.plan import explain
 from natgrad.ewc import EWC
 from natgrad.inference import fisher_scoring, fit_temperature, posterior
-from natgrad.influence import influence, self_influence
-from natgrad.merging import merge
+from natgrad.inference.influence import influence, self_influence
+from natgrad.inference.merging import merge
 from natgrad.model import Batch, Composite, Model, kl
 from natgrad.optimizer.kfac import kfac
 from natgrad.optimizer.proximal import proximal

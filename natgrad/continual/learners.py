@@ -19,7 +19,7 @@ def backbone_of(settings: Settings) -> Any:
     """The pretrained model that `settings` names, or None."""
     if settings.backbone is None:
         return None
-    from natgrad.continual.networks.pretrained import load_backbone  # its libraries are slow to import
+    from natgrad.pretrained import load_backbone  # its libraries are slow to import
 
     return load_backbone(settings.backbone, max_tokens=settings.max_tokens)
 
@@ -42,7 +42,7 @@ def through_backbone(stream: Stream, backbone: Any) -> Stream:
     """`stream` with the inputs that the network takes: the backbone's features, or else its tokens."""
     if backbone is None:
         return stream
-    from natgrad.continual.networks.pretrained import features
+    from natgrad.pretrained import features
 
     if features_stand_still(stream.settings):
         return stream.with_inputs(features(backbone, stream.x, show=stream.show))

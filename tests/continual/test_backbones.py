@@ -5,7 +5,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 from scipy import special
 
-from natgrad.continual.networks.pretrained import features, frozen, load_backbone, text, vision
+from natgrad.pretrained import features, frozen, load_backbone, text, vision
 from tests.tiny_backbones import HEADS, WIDTH, WORDS, block_names, write_backbone, write_json
 
 TEXTS = ["a cat", "a dog sat " * 5, "", "ran zebra", "cat " * 8]

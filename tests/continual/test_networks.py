@@ -15,8 +15,8 @@ from natgrad.continual.learner import Examples, Learner
 from natgrad.continual.networks import make_network
 from natgrad.continual.networks.network import paths_of
 from natgrad.continual.networks.pixels import takes_bytes
-from natgrad.continual.networks.pretrained import load_backbone
 from natgrad.continual.streams import View
+from natgrad.pretrained import load_backbone
 from natgrad.tracing.surgery import convolves
 from tests.runs import SMALL, TASKS, go, interrupt_in, linear, models, numbers
 from tests.tiny_backbones import WORDS, write_backbone

@@ -14,9 +14,9 @@ import pooch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from natgrad.continual.networks.pretrained.backbone import Backbone
-from natgrad.continual.networks.pretrained.text import PADDING
 from natgrad.files import write_atomically
+from natgrad.pretrained.backbone import Backbone
+from natgrad.pretrained.text import PADDING
 
 _VERSION = 1  # of the cache. Raise it when an encoder's outputs change.
 _SHARD = 2048  # rows in one file of the cache, and so the most that a kill loses

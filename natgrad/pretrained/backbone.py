@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from natgrad.continual.networks.pretrained import text, vision
-from natgrad.continual.networks.pretrained.model_files import ModelFiles
+from natgrad.pretrained import text, vision
+from natgrad.pretrained.model_files import ModelFiles
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

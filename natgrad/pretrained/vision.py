@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from natgrad.continual.networks.pretrained.model_files import ModelFiles
-from natgrad.continual.networks.pretrained.transformer import Layers, dense
+from natgrad.pretrained.model_files import ModelFiles
+from natgrad.pretrained.transformer import Layers, dense
 
 _ATTENTION = {name: f"attention.attention.{name}" for name in ("query", "key", "value")}
 _ATTENTION |= {"out": "attention.output.dense"}

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from natgrad.continual.networks.pretrained.model_files import ModelFiles
-from natgrad.continual.networks.pretrained.transformer import Layers
+from natgrad.pretrained.model_files import ModelFiles
+from natgrad.pretrained.transformer import Layers
 
 PADDING = -1  # no token's id, so the ids alone say where a text ends
 _MASKED = -1e9  # an attention score whose exponential is exactly 0
