@@ -1,7 +1,7 @@
 """What users pass to an optimizer's `init` and `update`, checked and put in the form that a step takes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax import Array
 
 from natgrad import ewc
 from natgrad.checks import PyTree, is_float, known
-from natgrad.model import Batch, Model, Objective, rebuilt
+from natgrad.model import Batch, Model, Objective, parts_of, rebuilt
 from natgrad.operators.space import Leaves, Space
 
 NO_BATCH = """natgrad needs the batch that the gradients came from, and the parameters. Write:
@@ -20,7 +20,14 @@ NO_BATCH = """natgrad needs the batch that the gradients came from, and the para
 With nnx.Optimizer: optimizer.update(net, grads, batch=batch). Flax's TrainState.apply_gradients forwards no
 batch, so call state.tx.update as above, and then:
     params = optax.apply_updates(state.params, updates)
-    state = state.replace(step=state.step + 1, params=params, opt_state=opt_state)"""
+    state = state.replace(step=state.step + 1, params=params, opt_state=opt_state)
+optax.lookahead forwards no batch either. Bind it inside your step, and wrap the result:
+    bound = optax.GradientTransformation(tx.init, functools.partial(tx.update, batch=batch))"""
+_FLATTENED = (
+    "The model cannot be applied to params, which is one flat vector. If optax.flatten made it so, leave that "
+    "wrapper off natgrad's optimizer, which needs each layer's own array. It can still wrap the other members "
+    "of a chain. The model's error was: "
+)
 _HOLES = (
     "Under optax.masked or optax.partition, params has holes, but the model needs them all. Pass the whole "
     "tree twice: like=params when you build the optimizer, and tx.update(..., all_params=params)."
@@ -31,10 +38,64 @@ _OWN_PART = (
 )
 
 
-def require_version(stored: Array, version: int) -> None:
+def require_version(state: Any, version: int) -> None:
     """Refuse a state of another version, where that can be seen. A compiled step must give NaN."""
+    upgrade = "state = natgrad.upgrade_state(stored, like=tx.init(params))"
+    if isinstance(state, Mapping):
+        raise ValueError(f"This state is a dict, as restored from a checkpoint. Convert it: {upgrade}.")
+    stored = getattr(state, "version", state)
     if known(stored != version):
-        raise ValueError(f"This state has version {stored}; this natgrad reads {version}. Upgrade natgrad.")
+        raise ValueError(
+            f"This state has version {stored}; this natgrad reads {version}. Convert an older state with "
+            f"{upgrade}. For a newer one, upgrade natgrad."
+        )
+
+
+def require_unflattened(model: Objective, params: PyTree, data: Any) -> None:
+    """Refuse the one vector that `optax.flatten` hands to `init`, unless the model is written for it."""
+    if getattr(params, "ndim", None) != 1:
+        return
+    for part in parts_of(model, data):
+        try:
+            jax.eval_shape(part.model.outputs, params, part.batch)
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
+            raise ValueError(_FLATTENED + str(error)) from error
+
+
+def frozen_leaves(grads: Leaves) -> list[Array]:
+    """For each leaf, whether the user's gradient is zero throughout, as `optax.freeze` makes it.
+
+    Such a leaf stays where it is, whatever its momentum, weight decay, a penalty or its layer would do.
+    """
+    return [~(g != 0).any() for g in grads]
+
+
+def zero_frozen(leaves: Leaves, frozen: list[Array]) -> Leaves:
+    return [jnp.where(flag, 0, x) for x, flag in zip(leaves, frozen, strict=True)]
+
+
+def as_updates(step: Leaves, grads: PyTree, params: PyTree) -> PyTree:
+    """`step` in the structure of `grads` and the types of `params`. Only floats move."""
+    leaves = [
+        x.astype(jnp.result_type(leaf)) if is_float(leaf) else jnp.zeros_like(leaf)
+        for x, leaf in zip(step, jax.tree.leaves(params), strict=True)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(grads), leaves)
+
+
+def fingerprint(penalty: ewc.Penalty | None) -> Array:
+    """A uint32 hash of the penalty's curvature, by which a compiled step sees that it has changed.
+
+    Zeros add nothing to it, so it is 0 for no penalty and for one of strength 0.
+    """
+    total = jnp.uint32(0)
+    for term in () if penalty is None else penalty.terms:
+        for i, x in enumerate(filter(is_float, jax.tree.leaves(term.fisher))):
+            x = jnp.float32(term.strength) * jnp.ravel(x).astype(jnp.float32)
+            bits = jnp.where(x == 0, 0, x.view(jnp.uint32))
+            mixed = bits * (2 * jnp.arange(i, i + x.size, dtype=jnp.uint32) + 1)  # so that the order counts
+            total += (mixed ^ (mixed >> 15)).sum(dtype=jnp.uint32)
+    return total
 
 
 def require_penalty_on(params: PyTree, penalty: Any) -> None:
