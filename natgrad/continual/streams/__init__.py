@@ -6,6 +6,8 @@ No task holds a copy of its inputs: batches are scaled, permuted or rotated on t
 from natgrad.continual.streams.augmentation import augment
 from natgrad.continual.streams.sources import Task
 from natgrad.continual.streams.stream import Stream, Tasks
-from natgrad.continual.streams.views import View, inputs_of, padded, shown, targets_of
+from natgrad.continual.streams.views import TaskView, inputs_of, padded, shown, targets_of
 
-__all__ = ["Stream", "Task", "Tasks", "View", "augment", "inputs_of", "padded", "shown", "targets_of"]
+__all__ = ["Stream", "Task", "TaskView", "Tasks", "augment", "inputs_of", "padded", "shown", "targets_of"]
+
+View = TaskView  # until its users have moved

@@ -11,7 +11,7 @@ import numpy as np
 from natgrad.continual.settings import Settings
 from natgrad.continual.streams.protocol import class_order, resolve, task_sizes
 from natgrad.continual.streams.sources import Task, load
-from natgrad.continual.streams.views import View, padded, rotation, shown
+from natgrad.continual.streams.views import TaskView, padded, rotation, shown
 
 
 class Tasks(NamedTuple):
@@ -21,7 +21,7 @@ class Tasks(NamedTuple):
     train: list[np.ndarray]
     validation: list[np.ndarray]
     test: list[np.ndarray]
-    view: View
+    view: TaskView
 
 
 class Stream:
@@ -67,7 +67,7 @@ class Stream:
 
     def show(self, x: np.ndarray) -> np.ndarray:
         """Rows of the pool, with uint8 images scaled to [0, 1] and no pixel moved."""
-        return shown(x, View(None, black=self.black, white=self.white), None)
+        return shown(x, TaskView(None, black=self.black, white=self.white), None)
 
     def with_inputs(self, x: np.ndarray) -> "Stream":
         """The same tasks, with each example replaced by its row of `x`: its tokens, or its features."""
@@ -96,7 +96,10 @@ class Stream:
             labels, present = self._labels(order)
             outputs[:] = False
             outputs[present.nonzero()[0], labels[present]] = True
-        view, members = View(labels, outputs=outputs, black=self.black, white=self.white), [rows] * self.count
+        view, members = (
+            TaskView(labels, outputs=outputs, black=self.black, white=self.white),
+            [rows] * self.count,
+        )
         names = [f"permutation {task + 1}" for task in range(self.count)]
         if stream == "permuted":
             pixels = [rng.permutation(self.x[0].size) for _ in range(self.count)]

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 
-class View(NamedTuple):
+class TaskView(NamedTuple):
     """Task t shows class c as `labels[t, c]`, and pixel d as Σₖ weights[t, k, d] · x[pixels[t, k, d]].
 
     `labels` is None in regression. `outputs[t]` marks the outputs of a head that task t's classes use.
@@ -21,17 +21,17 @@ class View(NamedTuple):
     white: Any = np.float32(255)
 
 
-def inputs_of(pool: jax.Array, view: View, rows: jax.Array, task: jax.Array) -> jax.Array:
+def inputs_of(pool: jax.Array, view: TaskView, rows: jax.Array, task: jax.Array) -> jax.Array:
     """`rows` [B] of the pool as they look in `task`, which is one index or one for each row."""
     return shown(pool[rows], view, task)
 
 
-def targets_of(pool: jax.Array, view: View, rows: jax.Array, task: jax.Array) -> jax.Array:
+def targets_of(pool: jax.Array, view: TaskView, rows: jax.Array, task: jax.Array) -> jax.Array:
     """The outputs [B] that `task` wants for `rows`, or in regression their values [B, width]."""
     return pool[rows] if view.labels is None else view.labels[task, pool[rows]]
 
 
-def shown(x: Any, view: View, task: Any) -> Any:
+def shown(x: Any, view: TaskView, task: Any) -> Any:
     """Examples [B, ...], in the form that the pool holds them, as they look in `task`."""
     if x.dtype == np.uint8:
         x = (x.astype(np.float32) - view.black) / (view.white - view.black)
