@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,35 @@ from jax.interpreters import partial_eval
 
 from natgrad.checks import PyTree
 from natgrad.tracing.interpreter import Interpreter, equations
+from natgrad.tracing.uses import Trace
+
+
+class WeightAxes(NamedTuple):
+    """The axes of a weight that a layer's inputs and outputs run along. Any other axis stacks layers."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+def weight_axes(function: Callable[..., Array], params: PyTree, *args: PyTree) -> list[WeightAxes | None]:
+    """For each leaf of `params`, its axes in the first product, convolution or lookup that it enters.
+
+    It is None for a leaf that is no matrix in `function(params, *args)`, such as a bias of any shape.
+    Only the shapes of `params` and `args` are read.
+    """
+    leaves, structure = jax.tree.flatten(params)
+    trace = Trace(lambda leaves, _, *args: function(structure.unflatten(leaves), *args), leaves, None, *args)
+
+    def axes(leaf: int) -> WeightAxes | None:
+        for site in trace.sites[leaf]:
+            groups, rows, columns = ({atom.axis for atom in role} for role in site.roles)
+            if site.kind == "convolution":  # its groups divide the output channels
+                columns |= groups
+            if columns and rows - columns:
+                return WeightAxes(tuple(sorted(rows - columns)), tuple(sorted(columns)))
+        return None
+
+    return [axes(leaf) for leaf in range(len(leaves))]
 
 
 def convolves(function: Callable[..., Any], *args: Any) -> bool:
