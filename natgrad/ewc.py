@@ -1,7 +1,7 @@
 """Elastic weight consolidation: a quadratic penalty that holds parameters near those of earlier tasks."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -160,7 +160,7 @@ class PenaltySum(Penalty):
 
 @jax.jit
 def _merged(old: Operator, decay: Scalar, new: Operator) -> Operator:
-    return (decay * old).merge(new)
+    return replace((decay * old).merge(new), is_sum=old.is_sum)  # a compiled step must see one structure
 
 
 def zero_of_version_1(model: Objective, params: PyTree, batch: Data, structure: str) -> EWC:

@@ -17,7 +17,7 @@ def mesh_of(tree: PyTree) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), None)
 
 
-def automatically(function: Callable[..., Any], *args: PyTree, like: PyTree = ()) -> Any:
+def auto_sharded(function: Callable[..., Any], *args: PyTree, like: PyTree = ()) -> Any:
     """`function(*args)`, with any explicit mesh axes left to the compiler.
 
     Explicit axes would want an annotation on every sum over the batch. The results are sharded as the
@@ -59,3 +59,6 @@ def divided(function: Callable[..., Array], mesh: Any, *stacks: Array) -> Array:
     padded = [jnp.pad(x, [(0, -count % mesh.size)] + [(0, 0)] * (x.ndim - 1), "edge") for x in stacks]
     spec = PartitionSpec(mesh.axis_names)
     return jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)(*padded)[:count]
+
+
+automatically = auto_sharded  # until its callers have moved

@@ -29,11 +29,35 @@ def test_a_row_of_weight_zero_reaches_neither_loss_nor_gradient():
         np.testing.assert_allclose(actual, expected, rtol=1e-12)
 
 
+@pytest.mark.parametrize("compile", [lambda function: function, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("filling", [0.0, np.nan])
+def test_a_batch_of_padding_has_no_loss_and_no_gradient(compile, filling):
+    model = Model(lambda w, x: jnp.log(x**2) @ w, Categorical())  # zeros are outside its domain
+    padding, real = Batch(np.full((2, 2), filling), np.array([-1, 9]), np.zeros(2)), (X, np.array([0, 2]))
+    both = natgrad.Composite({"a": model, "b": model})
+
+    def kl(w, batch):
+        return natgrad.kl(model, w, 2 * w, batch)
+
+    for function, batch in [(model.loss, padding), (kl, padding), (both.loss, {"a": padding, "b": padding})]:
+        value, gradient = compile(jax.value_and_grad(function))(W, batch)
+        assert value == 0 and (gradient == 0).all()
+    np.testing.assert_allclose(
+        compile(jax.grad(both.loss))(W, {"a": padding, "b": real}), jax.grad(model.loss)(W, real)
+    )
+
+
+def test_padding_alone_has_no_fisher():
+    padding = Batch(X, weights=np.zeros(2))
+    with pytest.raises(ValueError, match="weights are zero"):
+        natgrad.fisher(CLASSIFIER, W, padding)
+    assert np.isnan(jax.jit(lambda batch: natgrad.fisher(CLASSIFIER, W, batch).trace())(padding))
+
+
 BAD_VALUES = {
     "label -1": (Batch(X, np.array([0, -1])), "outside the support"),
     "label too large": (Batch(X, np.array([0, 3])), "outside the support"),
     "fractional label": (Batch(X, np.array([0, 0.5])), "outside the support"),
-    "zero weights": (Batch(X, np.array([0, 1]), np.zeros(2)), "weights are zero"),
     "negative weight": (Batch(X, np.array([0, 1]), np.array([2.0, -1.0])), "negative"),
     "NaN input": (Batch(X * np.nan, np.array([0, 1])), "NaN"),
 }

@@ -18,14 +18,24 @@ from jax import Array
 
 from natgrad.checks import PyTree, is_float, known
 from natgrad.estimation.chunks import default_chunk_size, over_chunks, slabs
-from natgrad.estimation.examples import Examples, separately
+from natgrad.estimation.examples import PerExample, separately
 from natgrad.estimation.layers import LayerView
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.memory import capacity
-from natgrad.model import Batch, Model, counted_rows, expand, keep, map_rows, masked, row_count, shapes_of
+from natgrad.model import (
+    Batch,
+    Model,
+    counted_rows,
+    expand,
+    map_rows,
+    masked,
+    row_count,
+    shapes_of,
+    zero_masked,
+)
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Space, as_float, working_dtype
-from natgrad.sharding import automatically
+from natgrad.sharding import auto_sharded
 from natgrad.tracing.noise import is_typed_key, without_noise
 
 COUPLED = (
@@ -137,7 +147,7 @@ def _survey(model: Model, params: PyTree, batch: Batch) -> Survey:
         numbers = sum(math.prod(value.shape) for value in examples.trace.values())
         return Survey(True, examples.proven, max(1, numbers) * working_dtype(params).itemsize)
 
-    return automatically(look, params, batch)
+    return auto_sharded(look, params, batch)
 
 
 @jax.jit
@@ -176,7 +186,7 @@ def _compare(
 ) -> _Finding:
     def measure(params: PyTree, batch: Batch) -> _Finding:
         batch = _few_rows(batch) if proven else masked(batch)
-        examples = Examples(model, params, batch)
+        examples = PerExample(model, params, batch)
         finding = _against_sites(examples, batch, limit, gradients)
         if not proven and (examples.keys or examples.eps > _HALF_PRECISION):
             finding = _either(finding, _with_other_neighbours(examples, batch, gradients))
@@ -184,7 +194,7 @@ def _compare(
             finding = finding._replace(outputs=finding.outputs | _differs_without_noise(examples, batch))
         return finding
 
-    return automatically(measure, params, batch)
+    return auto_sharded(measure, params, batch)
 
 
 def _few_rows(batch: Batch) -> Batch:
@@ -193,7 +203,7 @@ def _few_rows(batch: Batch) -> Batch:
     return masked(map_rows(lambda x: x[jnp.searchsorted(counted.cumsum(), ranks).clip(max=n - 1)], batch))
 
 
-def _against_sites(examples: Examples, batch: Batch, limit: int, gradients: bool) -> _Finding:
+def _against_sites(examples: PerExample, batch: Batch, limit: int, gradients: bool) -> _Finding:
     """The audit itself. With dropout, each row draws masks of its own on both sides."""
     rows, dtype = jnp.arange(row_count(batch), dtype=jnp.int32), working_dtype(examples.leaves)
     (layers,), _ = find_layers([examples], limit)
@@ -211,7 +221,7 @@ def _against_sites(examples: Examples, batch: Batch, limit: int, gradients: bool
         differs = _rows_off(alone, chunk.targets[0], chunk.weights, typical, examples.eps)
         sums = {i: jnp.zeros_like(x) for i, x in expected.items()}
         if gradients:
-            at_sites, loose = pull(keep(chunk.targets[1], chunk.weights))
+            at_sites, loose = pull(zero_masked(chunk.targets[1], chunk.weights))
             sums |= {i: x.astype(dtype).sum(0) for i, x in loose.items()}
             for layer in layers:
                 sums |= layer.block.scatter(LayerView(layer, seen, len(rows), dtype).total_gradient(at_sites))
@@ -222,14 +232,14 @@ def _against_sites(examples: Examples, batch: Batch, limit: int, gradients: bool
     return _Finding(differs > 0, _leaves_off(examples, sums, expected, _gradient_tolerance(examples.eps)))
 
 
-def _with_other_neighbours(examples: Examples, batch: Batch, gradients: bool) -> _Finding:
+def _with_other_neighbours(examples: PerExample, batch: Batch, gradients: bool) -> _Finding:
     """Replace half of the rows, and see whether the others notice.
 
     Both batches have the same masks and round alike, so this sees what dropout or half precision would hide.
     """
     n = row_count(batch)
     stays = np.random.default_rng(0).permutation(n) % 2 == 0
-    weights = stays if batch.weights is None else keep(batch.weights, jnp.asarray(stays))
+    weights = stays if batch.weights is None else zero_masked(batch.weights, jnp.asarray(stays))
     others = jax.tree.map(
         lambda x: x if is_typed_key(x) else jnp.where(expand(stays, x), x, jnp.roll(x, 1, 0)), batch.inputs
     )
@@ -247,7 +257,7 @@ def _with_other_neighbours(examples: Examples, batch: Batch, gradients: bool) ->
     return _Finding(gap > tolerance**2 * size, _leaves_off(examples, after, before, 4 * tolerance))
 
 
-def _differs_without_noise(examples: Examples, batch: Batch) -> Array:
+def _differs_without_noise(examples: PerExample, batch: Batch) -> Array:
     rows = jnp.arange(row_count(batch), dtype=jnp.int32)
     together = without_noise(lambda x: examples.together(examples.leaves, x, examples.context), batch.inputs)
     alone = without_noise(lambda x: examples.each(examples.leaves, x, rows), batch.inputs)
@@ -258,11 +268,13 @@ def _differs_without_noise(examples: Examples, batch: Batch) -> Array:
 
 
 def _response(
-    examples: Examples, function: Callable[[list[Array]], Array], weights: Any, gradients: bool
+    examples: PerExample, function: Callable[[list[Array]], Array], weights: Any, gradients: bool
 ) -> tuple[Array, Array, dict[int, Array]]:
     """The outputs, a random cotangent that is 0 where the weight is, and the gradient that it gives."""
     outputs, pull = jax.vjp(*examples.of_floats(function))
-    cotangent = keep(jax.random.uniform(jax.random.key(0), outputs.shape, outputs.dtype, -1, 1), weights)
+    cotangent = zero_masked(
+        jax.random.uniform(jax.random.key(0), outputs.shape, outputs.dtype, -1, 1), weights
+    )
     dtype = working_dtype(examples.leaves)
     return (
         outputs,
@@ -273,7 +285,7 @@ def _response(
 
 def _squares(x: Array, weights: Any) -> Array:
     """The squared length of each row, over its finite entries that have weight."""
-    return (keep(jnp.where(jnp.isfinite(x), x, 0), weights) ** 2).reshape(len(x), -1).sum(1)
+    return (zero_masked(jnp.where(jnp.isfinite(x), x, 0), weights) ** 2).reshape(len(x), -1).sum(1)
 
 
 def _mean_square(x: Array, batch: Batch) -> Array:
@@ -283,12 +295,12 @@ def _mean_square(x: Array, batch: Batch) -> Array:
 def _rows_off(alone: Array, together: Array, weights: Any, typical: Array, eps: float) -> Array:
     """Whether any row's outputs differ, beside their own squared length and a `typical` one."""
     gap, size = _squares(alone - together, weights), _squares(together, weights) + typical
-    lost = keep(jnp.isfinite(together) & ~jnp.isfinite(alone), weights)
+    lost = zero_masked(jnp.isfinite(together) & ~jnp.isfinite(alone), weights)
     return (gap > _output_tolerance(eps) ** 2 * size).any() | lost.any()
 
 
 def _leaves_off(
-    examples: Examples, actual: dict[int, Array], expected: dict[int, Array], tolerance: float
+    examples: PerExample, actual: dict[int, Array], expected: dict[int, Array], tolerance: float
 ) -> Array:
     def squares(tree: dict[int, Array]) -> Array:
         return jnp.array([(tree[i] ** 2).sum() if i in tree else 0.0 for i in range(len(examples.leaves))])

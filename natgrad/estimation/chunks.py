@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from natgrad.checks import PyTree
-from natgrad.estimation.examples import Examples
+from natgrad.estimation.examples import PerExample
 from natgrad.model import Batch, map_rows, row_count
 
 # All that a chunk computes, of which the compiler keeps a part. With less, its products are too small to be
@@ -39,7 +39,7 @@ def total(term: Callable[[Array], PyTree], count: int) -> PyTree:
     )
 
 
-def default_chunk_size(examples: Examples, extra: int) -> int:
+def default_chunk_size(examples: PerExample, extra: int) -> int:
     """Rows that fit the budget, if each needs its activations and `extra` more numbers."""
     numbers = extra + sum(math.prod(value.shape) for value in examples.trace.values())
     budget = _CPU_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_BYTES

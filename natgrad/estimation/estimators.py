@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.likelihoods import Likelihood
-from natgrad.model import Batch, expand, information_weights, keep
+from natgrad.model import Batch, expand, information_weights, zero_masked
 from natgrad.tracing.noise import key_for_row
 
 ESTIMATORS = ("exact", "sampled", "empirical")
@@ -32,13 +32,13 @@ def part_key(key: Any, part: int) -> Any:
 
 def weighted_root(likelihood: Likelihood, outputs: Array, weights: Array | None, v: Array) -> Array:
     """√w·S·v, where S·Sᵀ is the Fisher of the outputs."""
-    return _weighted(likelihood.root(keep(outputs, weights), v), outputs, weights)
+    return _weighted(likelihood.root(zero_masked(outputs, weights), v), outputs, weights)
 
 
 def transposed_root(likelihood: Likelihood, outputs: Array, weights: Array | None, change: Array) -> Array:
     """√w·Sᵀ·change. Half its squared length is the KL divergence that a small change of the outputs makes."""
     _, pull = jax.vjp(lambda v: weighted_root(likelihood, outputs, weights, v), jnp.zeros_like(outputs))
-    return pull(keep(change, weights))[0]
+    return pull(zero_masked(change, weights))[0]
 
 
 def output_product(likelihood: Likelihood, outputs: Array, weights: Array | None, change: Array) -> Array:
@@ -50,7 +50,7 @@ def _weighted(cotangent: Array, outputs: Array, weights: Array | None) -> Array:
     cotangent = jnp.where(jnp.isnan(outputs), jnp.nan, cotangent).astype(outputs.dtype)
     if weights is None:
         return cotangent
-    return expand(jnp.sqrt(weights.astype(outputs.dtype)), outputs) * keep(cotangent, weights)
+    return expand(jnp.sqrt(weights.astype(outputs.dtype)), outputs) * zero_masked(cotangent, weights)
 
 
 def cotangents(
@@ -74,7 +74,7 @@ def cotangents(
             return weighted_root(likelihood, outputs, weights, jnp.broadcast_to(unit, outputs.shape))
 
         return column, math.prod(columns)
-    safe = keep(outputs, weights)
+    safe = zero_masked(outputs, weights)
     if estimator == "empirical":
         score = likelihood.observed_score(safe, chunk.targets)
     else:

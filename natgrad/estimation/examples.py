@@ -1,7 +1,7 @@
 """All work on single examples: their outputs, and their gradients.
 
 The model is traced on one example and mapped over the rows, so no code has to find the batch axis among the
-activations. Whether that is still the user's model is for `audit` to measure, or for `Examples.proven`.
+activations. Whether that is still the user's model is for `audit` to measure, or for `PerExample.proven`.
 """
 
 import functools
@@ -32,7 +32,7 @@ class Pulled(NamedTuple):
     gradients: dict[int, Array]
 
 
-class Examples:
+class PerExample:
     """A model with one likelihood, traced on one example.
 
     Attributes:
@@ -181,12 +181,15 @@ def as_one_example(model: Model, params: PyTree, batch: Batch) -> tuple[Model, P
     )
 
 
-def separately(model: Model, params: PyTree, batch: Batch) -> Examples | None:
+def separately(model: Model, params: PyTree, batch: Batch) -> PerExample | None:
     """The model on one example, or None if it needs the whole batch, as when it hard-codes its size."""
     try:
-        examples = Examples(model, params, batch)
+        examples = PerExample(model, params, batch)
     except Exception:
-        Examples(*as_one_example(model, params, batch))  # raises if the batch size was not the cause
+        PerExample(*as_one_example(model, params, batch))  # raises if the batch size was not the cause
         return None
     alike = examples.trace.output.shape == jax.eval_shape(model.outputs, params, batch).shape[1:]
     return examples if alike else None
+
+
+Examples = PerExample  # until its callers have moved

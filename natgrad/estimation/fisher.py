@@ -20,20 +20,21 @@ from natgrad.checks import (
     require_count,
 )
 from natgrad.estimation.estimators import ESTIMATORS, part_key
-from natgrad.estimation.examples import Examples
+from natgrad.estimation.examples import PerExample
 from natgrad.estimation.implicit import Implicit, Run, stacked_runs
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.estimation.reading import Item, Request, read
 from natgrad.estimation.sums import Sums, batch_sums, operator_of
-from natgrad.model import NO_WEIGHT, Data, Objective, map_rows, masked, total_weight
+from natgrad.model import Data, Objective, map_rows, masked, total_weight
 from natgrad.operators import Operator
 from natgrad.operators.base import precise, require_dense_room
 from natgrad.operators.blocks import eigen
 from natgrad.operators.space import Space, working_dtype
-from natgrad.sharding import automatically, placed_like
+from natgrad.sharding import auto_sharded, placed_like
 
 STRUCTURES = ("dense", "implicit", "diagonal", "kfac", "ekfac")
 _COUNT_TOLERANCE = 1e-4  # of Σ w between two readings, which may add in another order
+_NO_WEIGHT = "All weights are zero, so there is nothing to average. Give some row a positive weight."
 _NOT_FINITE = NotFinite(
     "The Fisher is not finite. Look for NaN or infinity in the inputs or the parameters, or for outputs that "
     "overflow. A row of weight 0 is ignored, whatever it holds."
@@ -107,7 +108,7 @@ def _explicit(
         operator = dataclasses.replace(operator, **{name: placed_like(getattr(operator, name), params)})
     if known(empty) is None:
         return operator  # already NaN, where it is bad
-    return guard(operator, {NO_WEIGHT: empty, _NOT_FINITE: ~finite})
+    return guard(operator, {_NO_WEIGHT: empty, _NOT_FINITE: ~finite})
 
 
 def _implicit(
@@ -129,7 +130,7 @@ def _implicit(
     count = functools.reduce(jnp.maximum, counts)
     values = jax.tree.leaves((params, [run.batches.inputs for run in runs]))
     finite = jnp.array([(x < jnp.inf).all() for x in values if is_float(x)]).all()  # −inf may be a mask
-    scale = guard(jnp.ones((), dtype), {NO_WEIGHT: count == 0, _NOT_FINITE: ~finite})
+    scale = guard(jnp.ones((), dtype), {_NO_WEIGHT: count == 0, _NOT_FINITE: ~finite})
     return Implicit(
         Space.of(params), count, request.estimator, request.chunk_size, params, tuple(runs), scale
     )
@@ -139,7 +140,7 @@ def _implicit(
 @precise
 def _sums(request: Request, params: PyTree, items: tuple[Item, ...], key: Any, bases: Any) -> list[Sums]:
     def compute(params: PyTree, items: tuple[Item, ...], key: Any, bases: Any) -> list[Sums]:
-        parts, result = [Examples(item.model, params, item.batch) for item in items], []
+        parts, result = [PerExample(item.model, params, item.batch) for item in items], []
         dense, limit = request.structure == "dense", request.max_factor_size
         layers = [[]] * len(parts) if dense else find_layers(parts, limit, strict=request.strict).by_part
         for i, item in enumerate(items):
@@ -157,7 +158,7 @@ def _sums(request: Request, params: PyTree, items: tuple[Item, ...], key: Any, b
             result.append(_counted(sums, item.validity))
         return result
 
-    return automatically(compute, params, items, key, bases)
+    return auto_sharded(compute, params, items, key, bases)
 
 
 def _counted(sums: Sums, validity: Array) -> Sums:
@@ -176,8 +177,8 @@ def _add(sums: list[Sums], more: list[Sums]) -> list[Sums]:
 @jax.jit
 def _finish(sums: list[Sums], bases: Any) -> tuple[Operator, Array, Array]:
     operator = operator_of(sums, bases)
-    finite = all_finite(operator)
-    return jax.tree.map(lambda x: jnp.where(finite, x, jnp.nan), operator), operator.count == 0, finite
+    empty, finite = operator.count == 0, all_finite(operator)
+    return jax.tree.map(lambda x: jnp.where(finite & ~empty, x, jnp.nan), operator), empty, finite
 
 
 @jax.jit

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.estimation.chunks import default_chunk_size
-from natgrad.estimation.examples import Examples
+from natgrad.estimation.examples import PerExample
 from natgrad.estimation.inverse import Inverse, SolvedInverse, SpectralInverse, Whitening
 from natgrad.estimation.layers import Cotangents, Layer, LayerView, rotated
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
@@ -30,7 +30,7 @@ Share = Callable[[Cotangents], Array]  # from the sites' cotangents [K, examples
 class Forms:
     """The forms of a model under one Σ."""
 
-    def __init__(self, examples: Examples, inverse: Inverse) -> None:
+    def __init__(self, examples: PerExample, inverse: Inverse) -> None:
         self.examples, self.inverse, self.dtype = examples, inverse, working_dtype(examples.leaves)
         self.layers: list[Layer] = []
         self.parts: list[Whitening | None] = []

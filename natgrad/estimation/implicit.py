@@ -11,11 +11,11 @@ from jax import Array
 from natgrad.checks import PyTree
 from natgrad.estimation.chunks import default_chunk_size, over_chunks
 from natgrad.estimation.estimators import cotangents, output_product
-from natgrad.estimation.examples import Examples
+from natgrad.estimation.examples import PerExample
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.estimation.reading import Item
 from natgrad.estimation.sums import batch_sums
-from natgrad.model import Batch, Model, expand, information_weights, keep
+from natgrad.model import Batch, Model, expand, information_weights, zero_masked
 from natgrad.operators import Operator
 from natgrad.operators.blocks import assemble
 from natgrad.operators.pytrees import pytree, static
@@ -43,7 +43,7 @@ class Implicit(Operator):
     runs: tuple[Run, ...]
     scale: Array
 
-    def _total(self, function: Callable[[Examples, Batch, Array, Any], Leaves]) -> Leaves:
+    def _total(self, function: Callable[[PerExample, Batch, Array, Any], Leaves]) -> Leaves:
         """The sum of `function(examples, batch, first_row, key)`, each batch with its share."""
         result = [jnp.zeros(shape, self.count.dtype) for shape in self.space.shapes]
         for run in self.runs:
@@ -51,14 +51,14 @@ class Implicit(Operator):
             def add(sums: Leaves, item: tuple, run: Run = run) -> tuple:
                 fields, first_row, share = item
                 batch = Batch(*fields)._replace(context=run.batches.context)
-                terms = function(Examples(run.model, self.params, batch), batch, first_row, run.key)
+                terms = function(PerExample(run.model, self.params, batch), batch, first_row, run.key)
                 return [x + (share * term).astype(x.dtype) for x, term in zip(sums, terms, strict=True)], None
 
             result, _ = jax.lax.scan(add, result, (run.batches[:3], run.first_rows, run.shares))
         return [self.scale * x for x in result]
 
     def _matvec(self, v: Leaves) -> Leaves:
-        def batch_product(examples: Examples, batch: Batch, first_row: Array, key: Any) -> Leaves:
+        def batch_product(examples: PerExample, batch: Batch, first_row: Array, key: Any) -> Leaves:
             size = self.chunk_size or default_chunk_size(examples, 0)
             return over_chunks(
                 lambda chunk, rows: self._product(examples, chunk, rows, key, v), batch, first_row, size
@@ -66,11 +66,11 @@ class Implicit(Operator):
 
         return self._total(batch_product)
 
-    def _product(self, examples: Examples, chunk: Batch, rows: Array, key: Any, v: Leaves) -> Leaves:
+    def _product(self, examples: PerExample, chunk: Batch, rows: Array, key: Any, v: Leaves) -> Leaves:
         likelihood = examples.model.likelihood
         function, floats = examples.of_floats(lambda leaves: examples.each(leaves, chunk.inputs, rows))
         outputs, push = linearize(function, floats)
-        change = keep(push({i: v[i].astype(leaf.dtype) for i, leaf in floats.items()}), chunk.weights)
+        change = zero_masked(push({i: v[i].astype(leaf.dtype) for i, leaf in floats.items()}), chunk.weights)
         if self.estimator == "exact":
             cotangent = output_product(
                 likelihood, outputs, information_weights(likelihood, outputs, chunk), change
@@ -84,7 +84,7 @@ class Implicit(Operator):
         ]
 
     def _diagonal(self) -> Leaves:
-        def squares(examples: Examples, batch: Batch, first_row: Array, key: Any) -> Leaves:
+        def squares(examples: PerExample, batch: Batch, first_row: Array, key: Any) -> Leaves:
             sums = batch_sums(
                 examples,
                 find_layers([examples], MAX_FACTOR_SIZE).by_part[0],

@@ -13,11 +13,11 @@ from jax import Array
 
 from natgrad.checks import PyTree
 from natgrad.estimation.estimators import part_key
-from natgrad.estimation.examples import Examples, as_one_example, separately
+from natgrad.estimation.examples import PerExample, as_one_example, separately
 from natgrad.estimation.layers import Bases, Layer
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.estimation.sums import batch_sums, operator_of
-from natgrad.model import Batch, Model, Objective, Part, data_faults, masked, parts_of, weight_fault
+from natgrad.model import Batch, Model, Objective, Part, counted_rows, data_faults, masked, parts_of
 from natgrad.operators import Operator
 
 
@@ -34,7 +34,7 @@ class TracedPart(NamedTuple):
     batch: Batch
     outputs: jax.ShapeDtypeStruct
     separate: bool
-    examples: Examples
+    examples: PerExample
     rows: Batch
 
 
@@ -43,6 +43,7 @@ class BatchFisher:
 
     Attributes:
         parts: The objective's parts.
+        has_weight: Whether any row counts. In a batch of padding none does.
         valid: Whether the batch's targets and weights are.
     """
 
@@ -57,9 +58,10 @@ class BatchFisher:
     ) -> None:
         given = parts_of(model, data)
         self.parts = [_traced(part, params) for part in given]
-        faults = weight_fault(*(part.batch for part in given))
+        faults: dict[str, Any] = {}
         for (name, own, batch), part in zip(given, self.parts, strict=True):
             faults |= data_faults(own.likelihood, jnp.zeros_like(part.outputs), batch, name)
+        self.has_weight = jnp.array([counted_rows(part.batch).any() for part in given]).any()
         self.valid = ~jnp.array(list(faults.values()), bool).any()
         self._layers = find_layers([part.examples for part in self.parts], max_factor_size, derived=derived)
 
@@ -95,4 +97,4 @@ def _traced(part: Part, params: PyTree) -> TracedPart:
         return TracedPart(model, batch, outputs, True, examples, batch)
     batch = masked(part.batch)
     whole, _, rows = as_one_example(model, params, batch)
-    return TracedPart(model, batch, outputs, False, Examples(whole, params, rows), rows)
+    return TracedPart(model, batch, outputs, False, PerExample(whole, params, rows), rows)

@@ -9,7 +9,7 @@ import jax
 
 from natgrad.checks import PyTree, is_float, require_count
 from natgrad.estimation.arranging import arrange
-from natgrad.estimation.examples import Examples, as_one_example, separately
+from natgrad.estimation.examples import PerExample, as_one_example, separately
 from natgrad.estimation.layers import Layer
 from natgrad.memory import readable
 from natgrad.model import Data, Objective, as_data, parts_of, shapes_of
@@ -67,7 +67,7 @@ def explain(
 
     def plan(params: PyTree, data: Any) -> None:
         each = [(part.model, params, part.batch) for part in parts_of(model, data)]
-        parts = [separately(*part) or Examples(*as_one_example(*part)) for part in each]
+        parts = [separately(*part) or PerExample(*as_one_example(*part)) for part in each]
         (layers, *_), reasons = find_layers(parts, max_factor_size, strict=strict)
         sizes = {leaf: 0 for layer in layers for leaf in layer.block.leaves}
         sizes |= {layer.block.weight: sum(map(math.prod, layer.factor_shapes)) for layer in layers}
@@ -80,7 +80,7 @@ def explain(
     return Plan(dict(zip(paths, entries, strict=True)))
 
 
-class Layers(NamedTuple):
+class LayerPlan(NamedTuple):
     """Each part's Kronecker layers, which have the same blocks, and the reason for every leaf's block."""
 
     by_part: list[list[Layer]]
@@ -88,8 +88,8 @@ class Layers(NamedTuple):
 
 
 def find_layers(
-    parts: Sequence[Examples], max_factor_size: int, *, strict: bool = False, derived: bool = True
-) -> Layers:
+    parts: Sequence[PerExample], max_factor_size: int, *, strict: bool = False, derived: bool = True
+) -> LayerPlan:
     """The layers of an objective's parts.
 
     Without `derived`, a weight that is sliced, stacked, scaled or added as a table gets a diagonal block.
@@ -131,7 +131,7 @@ def find_layers(
             f"With strict=True, no matrix may fall back to a diagonal block, but these do:{''.join(listed)}\n"
             "Their diagonals are exact: accept them with strict=False, or move them from params to `context`."
         )
-    return Layers([[layers[i][part] for i in sorted(layers)] for part in range(len(parts))], reasons)
+    return LayerPlan([[layers[i][part] for i in sorted(layers)] for part in range(len(parts))], reasons)
 
 
 def _describe(parts: list[Layer], limit: int) -> str:

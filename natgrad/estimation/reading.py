@@ -13,10 +13,11 @@ from jax import Array
 from natgrad.checks import PyTree, guard, known
 from natgrad.estimation.audit import Audit
 from natgrad.estimation.chunks import slabs
+from natgrad.estimation.closures import retraced
 from natgrad.estimation.estimators import require_few_outputs
 from natgrad.estimation.examples import as_one_example
 from natgrad.model import Batch, Model, Objective, Part, as_data, data_faults, parts_of, row_count
-from natgrad.sharding import automatically
+from natgrad.sharding import auto_sharded
 
 _SINGLE_ROWS = (
     "The examples are coupled, as under BatchNorm in training mode, but every batch has only one row, so the "
@@ -48,9 +49,9 @@ class Item(NamedTuple):
 def read(request: Request, model: Objective, params: PyTree, data: Any) -> Iterator[tuple[Item, ...]]:
     """The data, checked, in pieces that each have an item for every part of the objective."""
     readers: dict[str, _Reader] = {}
-    for batch in batches(model, data):
+    for current, batch in retraced_batches(model, params, data):
         each = []
-        for part in parts_of(model, batch):
+        for part in parts_of(current, batch):
             if part.name not in readers:
                 readers[part.name] = _Reader(request, Audit(part.model, params, request.max_factor_size))
             each.append(readers[part.name].items(part))
@@ -88,6 +89,16 @@ class _Reader:
         return items
 
 
+def retraced_batches(model: Objective, params: PyTree, data: Any) -> Iterator[tuple[Objective, Any]]:
+    """Each of `batches`, after the model as `retraced` for it. That takes one trace for each shape."""
+    models: dict[tuple, Objective] = {}
+    for batch in batches(model, data):
+        leaves, structure = jax.tree.flatten(batch)
+        if (shapes := (structure, *map(np.shape, leaves))) not in models:
+            models[shapes] = retraced(model, params, batch)
+        yield models[shapes], batch
+
+
 def batches(model: Objective, data: Any) -> Iterator[Any]:
     """Each batch of a stream, or the one that `data` is, in the form that `model` takes."""
     one = isinstance(data, tuple | np.ndarray | jax.Array | Mapping) or not isinstance(data, Iterable)
@@ -115,4 +126,4 @@ def _faults(request: Request, name: str, model: Model, params: PyTree, batch: Ba
             require_few_outputs(outputs.shape[1:])
         return data_faults(model.likelihood, outputs, batch, name)
 
-    return automatically(check, params, batch)
+    return auto_sharded(check, params, batch)

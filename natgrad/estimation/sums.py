@@ -12,7 +12,7 @@ from jax import Array
 from natgrad.estimation import moments
 from natgrad.estimation.chunks import default_chunk_size, over_chunks, total
 from natgrad.estimation.estimators import cotangents
-from natgrad.estimation.examples import Examples
+from natgrad.estimation.examples import PerExample
 from natgrad.estimation.layers import Bases, Layer, LayerView
 from natgrad.memory import require_room
 from natgrad.model import Batch
@@ -38,7 +38,7 @@ class Sums:
 def operator_of(parts: Sequence[Sums], bases: Sequence[Bases] = ()) -> Operator:
     """The sum of the parts' means. A part with no weight adds nothing, and the count is the largest."""
     first, count = parts[0], functools.reduce(jnp.maximum, (sums.count for sums in parts))
-    divisors = [jnp.where((sums.count == 0) & (count > 0), 1, sums.count) for sums in parts]
+    divisors = [jnp.where(sums.count == 0, 1, sums.count) for sums in parts]
 
     def total(trees: Sequence[Any]) -> Any:
         return jax.tree.map(lambda *x: functools.reduce(jnp.add, map(jnp.divide, x, divisors)), *trees)
@@ -66,7 +66,7 @@ def operator_of(parts: Sequence[Sums], bases: Sequence[Bases] = ()) -> Operator:
 
 
 def batch_sums(
-    examples: Examples,
+    examples: PerExample,
     layers: Sequence[Layer],
     batch: Batch,
     *,
@@ -116,7 +116,7 @@ def batch_sums(
     return over_chunks(chunk_sums, batch, first_row, size)
 
 
-def _numbers_per_example(examples: Examples, layers: Sequence[Layer], structure: str) -> int:
+def _numbers_per_example(examples: PerExample, layers: Sequence[Layer], structure: str) -> int:
     numbers = sum(examples.leaves[i].size for i in examples.loose(layers))
     for layer in layers:
         groups, rows, cols = layer.matrix.sizes

@@ -1,21 +1,25 @@
 """What is modelled: batches of data, their weights, and the models whose loss is a weighted mean."""
 
-from natgrad.model.batches import Batch, Data, as_batch, map_batches, map_rows, row_count, shapes_of
-from natgrad.model.faults import NO_WEIGHT, data_faults, weight_fault
-from natgrad.model.models import Composite, Model, Objective, as_data, kl, output_loss
-from natgrad.model.parts import Part, parts_of, rebuilt
-from natgrad.model.weights import (
+from natgrad.model.batches import (
+    Batch,
+    Data,
+    as_batch,
     counted_rows,
     expand,
     information_weights,
-    keep,
+    map_batches,
+    map_rows,
     masked,
+    row_count,
+    shapes_of,
     total_weight,
     weighted_mean,
+    zero_masked,
 )
+from natgrad.model.models import Composite, Model, Objective, as_data, data_faults, kl, output_loss
+from natgrad.model.parts import Part, parts_of, rebuilt
 
 __all__ = [
-    "NO_WEIGHT",
     "Batch",
     "Composite",
     "Data",
@@ -39,6 +43,8 @@ __all__ = [
     "row_count",
     "shapes_of",
     "total_weight",
-    "weight_fault",
     "weighted_mean",
+    "zero_masked",
 ]
+
+keep = zero_masked  # until its callers have moved

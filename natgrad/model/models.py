@@ -10,11 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from natgrad.checks import PyTree, all_finite, guard, known, promoted
+from natgrad.checks import PyTree, all_finite, guard, is_float, known, promoted
 from natgrad.likelihoods import Likelihood
-from natgrad.model.batches import Batch, Data, as_batch, context_of, row_count
-from natgrad.model.faults import data_faults, weight_fault
-from natgrad.model.weights import counted_rows, keep, masked, weighted_mean
+from natgrad.model.batches import (
+    Batch,
+    Data,
+    as_batch,
+    context_of,
+    counted_rows,
+    masked,
+    row_count,
+    weighted_mean,
+    zero_masked,
+)
 
 
 @jax.tree_util.register_static
@@ -29,8 +37,8 @@ class Model:
             outputs. The loss and the Fisher are then sums over the likelihoods.
         has_aux: `apply` returns `(outputs, aux)`, and `loss_and_aux` hands `aux` on.
 
-    natgrad compiles `apply`, so whatever that closes over is read once, as under `jax.jit`. Pass values that
-    change as the batch's `context`.
+    `apply` may close over values that change. Each call of natgrad reads them afresh, and compiles again if
+    they differ. Arrays in the batch's `context` change with no new compilation.
     """
 
     apply: Callable[..., Any]
@@ -61,7 +69,7 @@ class Model:
         return heads_of(self)[1].unflatten(_applied(self, params, as_data(self, batch))[0])
 
     def loss(self, params: PyTree, batch: Batch | tuple) -> Array:
-        """The mean negative log-likelihood, −Σ w·log p(y | outputs) / Σ w."""
+        """The mean negative log-likelihood, −Σ w·log p(y | outputs) / Σ w. It is 0 if no row has weight."""
         return self.loss_and_aux(params, batch)[0]
 
     def loss_and_aux(self, params: PyTree, batch: Batch | tuple) -> tuple[Array, Any]:
@@ -114,7 +122,7 @@ def kl(model: Objective, params: PyTree, other: PyTree, batch: Data) -> Array:
     first, second = (_evaluated(model, p, data)[0] for p in (params, other))
     faults, total = _faults([head._replace(batch=head.batch._replace(targets=None)) for head in first]), 0
     for (_, likelihood, outputs, own), changed in zip(first, second, strict=True):
-        terms = likelihood.kl(keep(outputs, own.weights), keep(changed.outputs, own.weights))
+        terms = likelihood.kl(zero_masked(outputs, own.weights), zero_masked(changed.outputs, own.weights))
         trials = likelihood.multiplicity(own.targets)
         total += weighted_mean(terms if trials is None else trials.astype(terms.dtype) * terms, own.weights)  # type: ignore[assignment]
     return guard(total, faults)
@@ -122,7 +130,7 @@ def kl(model: Objective, params: PyTree, other: PyTree, batch: Data) -> Array:
 
 def output_loss(likelihood: Likelihood, outputs: Array, batch: Batch) -> Array:
     """The loss as a function of the outputs, with no checks."""
-    terms = likelihood.log_prob(keep(outputs, batch.weights), jnp.asarray(batch.targets))
+    terms = likelihood.log_prob(zero_masked(outputs, batch.weights), jnp.asarray(batch.targets))
     return -weighted_mean(terms, batch.weights)
 
 
@@ -178,9 +186,39 @@ def _loss_and_aux(model: Objective, params: PyTree, batch: Data) -> tuple[Array,
     return loss, aux
 
 
+def data_faults(likelihood: Likelihood, outputs: Array, batch: Batch, part: str = "") -> dict[str, Any]:
+    """Raise for wrong shapes, and return the faults of value for `guard`. `part` names the likelihood."""
+    name, faults = type(likelihood).__name__, {}
+    terms = outputs.shape[: outputs.ndim - likelihood.event_ndim]
+    if batch.weights is not None:
+        if batch.weights.shape != terms[: batch.weights.ndim]:
+            raise ValueError(
+                f"weights{part} have shape {batch.weights.shape}, but must have the leading axes of {terms}: "
+                "one weight a row, or one a token."
+            )
+        weights = jnp.asarray(batch.weights, promoted(batch.weights.dtype))
+        bad = ~(jnp.isfinite(weights) & (weights >= 0)).all()
+        faults[f"The weights{part} hold a negative or non-finite value; each must be at least 0."] = bad
+    if batch.targets is not None:
+        shape, needed = batch.targets.shape, likelihood.target_shape(outputs)
+        if len(shape) != len(needed) or any(
+            n not in (None, size) for size, n in zip(shape, needed, strict=True)
+        ):
+            raise ValueError(
+                f"targets{part} have shape {shape}, but {name} with outputs of shape {outputs.shape} needs "
+                f"{needed}. Nothing is broadcast: reshape the targets. One-hot rows take SoftCategorical()."
+            )
+        outside = zero_masked(~likelihood.in_support(outputs, jnp.asarray(batch.targets)), batch.weights)
+        faults[
+            f"Some targets{part} lie outside the support: {name} with outputs of shape {outputs.shape} takes "
+            f"{likelihood.support}. Mend those targets, or give them weight 0."
+        ] = outside.any()
+    return faults
+
+
 def _faults(heads: list[_Evaluated]) -> dict[str, Any]:
     each = [data_faults(head.likelihood, head.outputs, head.batch, head.name) for head in heads]
-    return functools.reduce(dict.__or__, each) | weight_fault(*(head.batch for head in heads))
+    return functools.reduce(dict.__or__, each)
 
 
 def _evaluated(model: Objective, params: PyTree, data: Any, name: str = "") -> tuple[list[_Evaluated], Any]:
@@ -191,7 +229,10 @@ def _evaluated(model: Objective, params: PyTree, data: Any, name: str = "") -> t
             k: aux for k, (_, aux) in each.items()
         }
     batches = list(head_batches(model, data))
-    inputs = masked(data._replace(weights=_any_weight(batches))).inputs
+    weights = _any_weight(batches)
+    inputs = masked(data._replace(weights=weights)).inputs
+    if weights is not None:
+        params = _constant_unless(weights.any(), params)
     outputs, aux = _applied(model, params, data._replace(inputs=inputs))
     heads = zip(heads_of(model)[0], outputs, batches, strict=True)
     return [
@@ -206,6 +247,19 @@ def _any_weight(batches: list[Batch]) -> Array | None:
         return None
     alike = len({w.shape for w in weights}) == 1
     return functools.reduce(jnp.logical_or, weights if alike else map(counted_rows, batches))
+
+
+def _constant_unless(counts: Array, params: PyTree) -> PyTree:
+    """`params`, with a gradient of exactly 0 unless the batch `counts`.
+
+    A batch of padding has no row that the model is known to accept, and 0·NaN would reach the gradient.
+    """
+
+    def gated(x: Any) -> Any:
+        traced = isinstance(x, jax.core.Tracer) and isinstance(x, jax.Array) and is_float(x)
+        return jnp.where(counts, x, jax.lax.stop_gradient(x)) if traced else x
+
+    return params if known(counts) else jax.tree.map(gated, params)
 
 
 def _call(model: Model, params: PyTree, batch: Batch) -> Any:

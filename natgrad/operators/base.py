@@ -8,7 +8,7 @@ ones is solved iteratively.
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any
 
 import jax
@@ -22,19 +22,23 @@ from natgrad.operators import iterative
 from natgrad.operators.blocks import Block, Factors, in_form
 from natgrad.operators.pytrees import precise, pytree, static
 from natgrad.operators.space import Leaves, Space, inner, ravel
-from natgrad.sharding import automatically
+from natgrad.sharding import auto_sharded
 
 __all__ = ["Operator", "Solver", "Sum", "precise", "pytree", "require_dense_room", "static"]
 
 Faults = dict[str, Array]
 SINGULAR = "F + damping·I is singular, or the vector is not finite. Pass a positive damping."
+_MAX_CG_STEPS = 10_000
+# Relative residuals, as powers of the rounding error.
+_CG_AIM = 0.8  # conjugate gradients stop a little above rounding, which they could not reach
+_CG_ACCEPT = 1 / 3  # the true residual drifts from the one that they track, by the condition number
 
 
 @functools.partial(jax.jit, static_argnums=0)
 @precise
 def _compiled(hook: str, operator: Any, *args: Any) -> Any:
     like = args[0] if args else jax.tree.leaves(operator)[1:]  # a vector's sharding, or a diagonal's own
-    return automatically(lambda operator, *args: getattr(operator, hook)(*args), operator, *args, like=like)
+    return auto_sharded(lambda operator, *args: getattr(operator, hook)(*args), operator, *args, like=like)
 
 
 @pytree
@@ -45,10 +49,13 @@ class Operator(ABC):
 
     Attributes:
         count: The total weight Σ w of the data behind F. Counts add under `+`.
+        is_sum: Whether F came from `+` or `merge`. It is then a sum of means, so count·F is not the
+            information in the data.
     """
 
     space: Space = static()
     count: Array
+    is_sum: bool = field(default=False, kw_only=True, metadata={"static": True})
     __array_ufunc__ = None  # so that a NumPy scalar times F reaches __rmul__
 
     def matvec(self, v: PyTree) -> PyTree:
@@ -100,7 +107,7 @@ class Operator(ABC):
         """f(F)·v, where `f` maps each eigenvalue: `jnp.sqrt` gives the square root of F."""
         leaves = self.space.flatten(v)
         apply = precise(lambda operator, leaves: operator._function(f, leaves))
-        return _like(v, automatically(apply, self, leaves, like=leaves))
+        return _like(v, auto_sharded(apply, self, leaves, like=leaves))
 
     @precise
     def partial_traces(self, block: Block) -> Factors:
@@ -123,7 +130,7 @@ class Operator(ABC):
                 f"Only two Fishers of one explicit structure merge, but these are {type(self).__name__} and "
                 f"{type(other).__name__}. Estimate both with one `structure`, or keep both terms with +."
             )
-        return _compiled_merge(self, other)
+        return replace(_compiled_merge(self, other), is_sum=True)
 
     def grow(self, params: PyTree) -> "Operator":
         """F for `params` with new or widened leaves, with zeros for the new entries.
@@ -132,7 +139,7 @@ class Operator(ABC):
         """
         space = Space.of(params)
         self.space.require_within(space)
-        return self._grown(space)
+        return replace(self._grown(space), is_sum=self.is_sum)
 
     def weighted(self, weights: PyTree) -> "Operator":
         """√W·F·√W, for a diagonal W with one number a leaf. It gives each layer an EWC strength of its own.
@@ -154,7 +161,7 @@ class Operator(ABC):
         if not isinstance(other, Operator):
             return NotImplemented
         self.space.require(other.space)
-        return self._plus(other) or Sum.of(self, other)
+        return replace(self._plus(other) or Sum.of(self, other), is_sum=True)
 
     def __radd__(self, other: int) -> "Operator":
         return self if isinstance(other, int) and other == 0 else NotImplemented  # the start of sum()
@@ -185,10 +192,19 @@ class Operator(ABC):
         """The solution, and any faults of the solver."""
         target = ravel(v)
         target = target.astype(promoted(target.dtype, self.count.dtype))
-        x, faults = iterative.conjugate_gradients(
-            lambda x: (self._flat_product(x) + damping * x).astype(x.dtype), target, self.count.dtype
+        eps, steps = float(jnp.finfo(self.count.dtype).eps), min(100 + 20 * len(target), _MAX_CG_STEPS)
+
+        def product(x: Array) -> Array:
+            return (self._flat_product(x) + damping * x).astype(x.dtype)
+
+        solve = functools.partial(iterative.conjugate_gradients, tolerance=eps**_CG_AIM, max_iterations=steps)
+        x = jax.lax.custom_linear_solve(product, target, solve, symmetric=True)  # which gives it a gradient
+        converged = iterative.relative_residual(product, x, target) <= eps**_CG_ACCEPT
+        message = (
+            "Conjugate gradients did not converge: F + damping·I is singular or too ill-conditioned for "
+            f"{self.count.dtype}. Raise the damping, or work in float64."
         )
-        return self.space.unravel(x), faults
+        return self.space.unravel(x), {message: ~converged}
 
     def _largest(self, k: int) -> tuple[Array, Faults]:
         size, dtype, vectors = self.space.size, self.count.dtype, iterative.lanczos_vectors(k)
@@ -310,7 +326,7 @@ def _not_explicit(what: str) -> ValueError:
 @functools.partial(jax.jit, static_argnums=1)
 @precise
 def _eigenvalues(operator: Operator, k: int) -> tuple[Array, Faults]:
-    values, faults = automatically(lambda operator: operator._largest(k), operator)
+    values, faults = auto_sharded(lambda operator: operator._largest(k), operator)
     return jnp.maximum(values, 0), faults  # rounding can take them below
 
 

@@ -6,31 +6,69 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.sparse.linalg import cg
+from optax import tree
+
+from natgrad.checks import PyTree, Scalar
 
 Product = Callable[[Array], Array]
-_MAX_ITERATIONS, _MAX_RESTARTS = 10_000, 200
+_MAX_RESTARTS = 200
 _DEPTH = 8  # blocks of vectors between two restarts of Lanczos
 _SPARE = 2  # vectors beyond those asked for, which widen the gap that the last one converges by
-
-# Relative residuals, as powers of the rounding error.
-_AIM = 0.8  # conjugate gradients stop a little above rounding, which they could not reach
-_ACCEPT = 1 / 3  # the true residual drifts from the one that they track, by the condition number
-_LANCZOS_AIM = 0.6  # beside the largest eigenvalue; an eigenvalue's error goes as its square
+# Lanczos stops at this power of the rounding error, beside the largest eigenvalue. An eigenvalue's error goes
+# as the square of its residual.
+_LANCZOS_AIM = 0.6
 
 
-def conjugate_gradients(product: Product, target: Array, dtype: Any) -> tuple[Array, dict[str, Array]]:
-    """The x with product(x) = target, and a fault if it was not found. `dtype` is that of the matrix."""
-    eps = float(jnp.finfo(dtype).eps)
-    scale = jnp.maximum(jnp.abs(target).max(), jnp.finfo(target.dtype).tiny)  # its square may underflow
-    target = target / scale
-    x, _ = cg(product, target, tol=eps**_AIM, maxiter=min(100 + 20 * len(target), _MAX_ITERATIONS))
-    converged = jnp.linalg.norm(product(x) - target) <= eps**_ACCEPT * jnp.linalg.norm(target)
-    message = (
-        "Conjugate gradients did not converge: F + damping·I is singular or too ill-conditioned for "
-        f"{dtype}. Raise the damping, or work in float64."
+def conjugate_gradients(
+    product: Callable[[PyTree], PyTree],
+    target: PyTree,
+    *,
+    tolerance: Scalar,
+    max_iterations: int,
+    precondition: Callable[[PyTree], PyTree] = lambda residual: residual,
+) -> PyTree:
+    """The x with M·x = b, for a positive definite M given as its `product`, and a pytree `target` b.
+
+    It starts from 0, and stops when ‖b − M·x‖ ≤ tolerance·‖b‖ or after `max_iterations`. `precondition`
+    approximates M⁻¹. The residual that it tracks drifts from the true one, which `relative_residual` gives.
+    """
+    scale = _largest(target)
+    b = jax.tree.map(lambda x: x / scale.astype(x.dtype), target)  # so that no square leaves the range
+
+    def unsolved(state: tuple) -> Array:
+        count, _, r, *_ = state
+        return (count < max_iterations) & (tree.norm(r) > tolerance * tree.norm(b))
+
+    def iterate(state: tuple) -> tuple:
+        count, x, r, p, rz = state
+        image = product(p)
+        alpha = rz / tree.vdot(p, image)
+        x, r = tree.add_scale(x, alpha, p), tree.add_scale(r, -alpha, image)
+        z = precondition(r)
+        next_rz = tree.vdot(r, z)
+        return count + 1, x, r, tree.add_scale(z, next_rz / rz, p), next_rz
+
+    z = precondition(b)
+    _, x, *_ = jax.lax.while_loop(
+        unsolved, iterate, (jnp.int32(0), tree.zeros_like(b), b, z, tree.vdot(b, z))
     )
-    return scale * x, {message: ~converged}
+    return jax.tree.map(lambda x: scale.astype(x.dtype) * x, x)  # NaN, if the target holds any
+
+
+def relative_residual(product: Callable[[PyTree], PyTree], x: PyTree, target: PyTree) -> Array:
+    """‖b − M·x‖ / ‖b‖, and 0 where both are 0."""
+    scale = _largest(target)
+    gap, size = (
+        tree.norm(jax.tree.map(lambda x: x / scale.astype(x.dtype), v))
+        for v in (tree.sub(target, product(x)), target)
+    )
+    return jnp.where(gap == 0, 0, gap / size)
+
+
+def _largest(vector: PyTree) -> Array:
+    """The largest entry's size, or 1 for a vector of zeros."""
+    size = jnp.array([jnp.abs(x).max(initial=0) for x in jax.tree.leaves(vector)]).max()
+    return jnp.where(size == 0, 1, size)
 
 
 def lanczos_vectors(k: int) -> int:

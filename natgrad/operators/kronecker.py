@@ -16,7 +16,7 @@ from natgrad.operators.base import Faults, Operator
 from natgrad.operators.blocks import Block, Factors, Spectrum, assemble, sandwich, transposed
 from natgrad.operators.pytrees import precise, pytree, static
 from natgrad.operators.space import Leaves, Space, grown, ravel
-from natgrad.sharding import automatically
+from natgrad.sharding import auto_sharded
 
 
 @pytree
@@ -31,8 +31,8 @@ class BlockDiagonal(Operator):
     @precise
     def diagonalized(self) -> "EigenKronecker":
         """The same matrix with each block in its eigenbasis, where nothing is left to decompose."""
-        spectra = automatically(lambda operator: tuple(operator._spectra()), self)
-        return EigenKronecker(self.space, self.count, self.blocks, spectra, self.rest)
+        spectra = auto_sharded(lambda operator: tuple(operator._spectra()), self)
+        return EigenKronecker(self.space, self.count, self.blocks, spectra, self.rest, is_sum=self.is_sum)
 
     @precise
     def partial_traces(self, block: Block) -> Factors:

@@ -9,11 +9,13 @@ import jax
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from natgrad.checks import is_float
+
 Path = tuple[int, ...]  # an equation's index, after those of the scans around it
 Seen = dict[Path, list[Array]]
 Probes = Mapping[Path, Array]
 
-# Never custom_jvp_call or custom_vjp_call: inlining one would drop its rule.
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")  # never inlined, which would drop the rule
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 
 
@@ -57,6 +59,26 @@ def scan_split(eqn: JaxprEqn) -> tuple[int, int]:
     return whole - carries, carries
 
 
+def bind(eqn: JaxprEqn, operands: Sequence[Any], **changed_params: Any) -> list[Any]:
+    """The equation's results for these operands."""
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changed_params))
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def pullback(eqn: JaxprEqn) -> Callable[[Sequence[Any], Sequence[Any]], dict[int, Array]]:
+    """The map from a custom rule's operands and its results' cotangents to its operands' own, by index."""
+
+    def pull(operands: Sequence[Any], cotangents: Sequence[Any]) -> dict[int, Array]:
+        def function(moving: dict[int, Array]) -> list[Array]:
+            return list(filter(is_float, bind(eqn, [moving.get(i, x) for i, x in enumerate(operands)])))
+
+        floats = {i: x for i, x in enumerate(operands) if i >= eqn.params["num_consts"] and is_float(x)}
+        return jax.vjp(function, floats)[1](list(filter(is_float, cotangents)))[0]
+
+    return pull
+
+
 @dataclass(frozen=True)
 class Interpreter:
     """Evaluates jaxprs.
@@ -98,15 +120,17 @@ class Interpreter:
             elif name in self.rules:
                 results = [self.rules[name](*operands, eqn.params)]
             else:
-                with eqn.ctx.manager:
-                    result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-                results = result if eqn.primitive.multiple_results else [result]
+                results = self.evaluate(eqn, operands)
             if path in probes:
                 results = [results[0] + probes[path]]
             if path in self.weights:
                 seen[path] = [x for i, x in enumerate(operands) if i != self.weights[path]]
             values.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars), seen
+
+    def evaluate(self, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+        """The results of an equation that is neither a call nor a scan, and has no rule."""
+        return bind(eqn, operands)
 
     def _scan(self, eqn: JaxprEqn, operands: list[Any], probes: Probes, path: Path) -> tuple[list[Any], Seen]:
         constants, carries = scan_split(eqn)

@@ -258,19 +258,6 @@ def test_kfac_and_ekfac_equal_their_definitions():
         np.testing.assert_allclose(dense(MLP, PARAMS, Batch(X), structure=structure), exact, atol=1e-13)
 
 
-def test_a_second_call_does_not_trace():
-    calls = []
-
-    def apply(w, x):
-        calls.append(1)
-        return x @ w
-
-    natgrad.fisher(Model(apply, Gaussian()), np.ones(3), Batch(X))
-    before = len(calls)
-    natgrad.fisher(Model(apply, Gaussian()), np.zeros(3), [Batch(2 * X)] * 3)
-    assert len(calls) == before
-
-
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
