@@ -9,7 +9,7 @@ import numpy as np
 
 from natgrad.data.downloads import download
 
-_MIRRORS = ("https://www.cs.toronto.edu/~kriz/",)
+_MIRRORS = ("https://cave.cs.toronto.edu/kriz/",)
 _PLANES = (3, 32, 32)  # a record is its labels, then the red, green and blue planes
 
 

@@ -1,8 +1,5 @@
-import functools
 import hashlib
-import http.server
 import tarfile
-import threading
 
 import numpy as np
 import pytest
@@ -60,20 +57,25 @@ def test_a_damaged_or_missing_file_is_named(published, tmp_path):
             load_dataset(name, data_dir=folder)
 
 
-def test_a_download_is_checked_and_happens_once(published, tmp_path, monkeypatch):
+def test_a_download_is_checked_and_happens_once(published, tmp_path, server, monkeypatch):
     name, source = published
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("pooch.os_cache", lambda project: tmp_path / "cache")
-    (tmp_path / "unpacked" / source.archive).write_text("<html>")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        good = f"http://127.0.0.1:{server.server_port}/"
-        monkeypatch.setattr(cifar, "_MIRRORS", [f"{good}unpacked/"])
-        with pytest.raises(ConnectionError, match=f"wrong checksum.*--data-dir.*{source.archive}"):
-            load_dataset(name)
-        monkeypatch.setattr(cifar, "_MIRRORS", [good])
-        first = load_dataset(name)
-        (tmp_path / source.archive).unlink()
-        np.testing.assert_array_equal(load_dataset(name).train_x, first.train_x)
-        server.shutdown()
+    monkeypatch.setattr(cifar, "_MIRRORS", [server.url])
+    server.files[source.archive] = b"<html>"
+    with pytest.raises(ConnectionError, match=f"wrong checksum.*--data-dir.*{source.archive}"):
+        load_dataset(name)
+    server.files[source.archive] = (tmp_path / source.archive).read_bytes()
+    first = load_dataset(name)
+    server.files.clear()
+    np.testing.assert_array_equal(load_dataset(name).train_x, first.train_x)
+
+
+@pytest.mark.parametrize("fault", ["busy", "cut short"])
+def test_a_download_is_tried_again_and_shows_progress(
+    published, tmp_path, server, monkeypatch, capsys, fault
+):
+    name, source = published
+    monkeypatch.setattr(cifar, "_MIRRORS", [server.url])
+    server.files[source.archive] = (tmp_path / source.archive).read_bytes()
+    server.faults = [fault, fault]
+    np.testing.assert_array_equal(load_dataset(name, keep_uint8=True).train_x[:2], IMAGES[:2])
+    assert "100%" in capsys.readouterr().err

@@ -1,26 +1,45 @@
-import functools
 import gzip
 import hashlib
-import http.server
 import socket
 import struct
-import threading
 
 import numpy as np
 import pytest
 
-from natgrad.data.idx import download_idx, find_idx, read_idx
+from natgrad.data import datasets, load_dataset
 
-IDX = b"\0\0\x08\x03" + struct.pack(">3I", 2, 3, 4) + bytes(range(24))
-SHA256 = hashlib.sha256(IDX).hexdigest()
+IMAGES = b"\0\0\x08\x03" + struct.pack(">3I", 2, 3, 4) + bytes(range(24))
+LABELS = b"\0\0\x08\x01" + struct.pack(">I", 2) + bytes([7, 1])
+FILES = {
+    "train-images-idx3-ubyte": IMAGES,
+    "train-labels-idx1-ubyte": LABELS,
+    "t10k-images-idx3-ubyte": IMAGES,
+    "t10k-labels-idx1-ubyte": LABELS,
+}
 
 
-@pytest.mark.parametrize("name", ["a-idx3", "a-idx3.gz", "a.idx3"])
-@pytest.mark.parametrize("content", [IDX, gzip.compress(IDX, 1, mtime=1), gzip.compress(IDX, 9, mtime=2)])
-def test_the_checksum_holds_under_any_name_and_wrapper(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    images = read_idx(find_idx(tmp_path, "a-idx3"), sha256=SHA256)
-    np.testing.assert_array_equal(images, np.arange(24).reshape(2, 3, 4))
+@pytest.fixture(autouse=True)
+def mirrors(monkeypatch):
+    """MNIST becomes FILES, and is fetched from the addresses that a test puts in this list."""
+    sums, mirrors = tuple(hashlib.sha256(content).hexdigest() for content in FILES.values()), []
+    source = datasets._SOURCES["mnist"]._replace(mirrors=mirrors, sha256=sums)
+    monkeypatch.setitem(datasets._SOURCES, "mnist", source)
+    return mirrors
+
+
+def check(data):
+    np.testing.assert_allclose(data.test_x * 255, np.arange(24).reshape(2, 3, 4), rtol=1e-6)
+    assert (data.train_y.tolist(), data.train_x.dtype) == ([7, 1], np.float32)
+
+
+@pytest.mark.parametrize("rename", [str, "{}.gz".format, lambda name: name.replace("-idx", ".idx")])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, lambda content: gzip.compress(content, 1, mtime=1)])
+def test_a_folder_is_read_under_any_usual_name_and_wrapper(tmp_path, rename, pack):
+    for name, content in FILES.items():
+        (tmp_path / rename(name)).write_bytes(pack(content))
+    check(load_dataset("mnist", data_dir=tmp_path))
+    with pytest.raises(ValueError, match="another dataset"):
+        load_dataset("fashion-mnist", data_dir=tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -28,47 +47,44 @@ def test_the_checksum_holds_under_any_name_and_wrapper(tmp_path, name, content):
     [
         (b"", "not an IDX"),
         (b"<html>", "not an IDX"),
-        (IDX[:9], "cut short"),
-        (IDX[:-1], "shorter"),
-        (IDX + b"\0", "longer"),
-        (IDX[:-1] + b"\0", "checksum"),
-        (gzip.compress(IDX, mtime=0)[:-6], "cut short"),
-        (gzip.compress(IDX[:4] + b"\xff" * 12, mtime=0), "promises"),
+        (IMAGES[:9], "cut short"),
+        (IMAGES[:-1], "shorter"),
+        (IMAGES + b"\0", "longer"),
+        (IMAGES[:-1] + b"\0", "checksum"),
+        (gzip.compress(IMAGES, mtime=0)[:-6], "cut short"),
+        (gzip.compress(IMAGES[:4] + b"\xff" * 12, mtime=0), "promises"),
     ],
 )
 def test_a_damaged_file_is_named(tmp_path, content, cause):
-    (tmp_path / "images").write_bytes(content)
-    with pytest.raises(ValueError, match=f"images: .*{cause}"):
-        read_idx(tmp_path / "images", sha256=SHA256)
+    (tmp_path / "train-images-idx3-ubyte").write_bytes(content)
+    with pytest.raises(ValueError, match=f"train-images-idx3-ubyte: .*{cause}"):
+        load_dataset("mnist", data_dir=tmp_path)
 
 
 @pytest.fixture
-def mirrors(tmp_path, monkeypatch):
-    """Addresses on loopback: one good mirror and three that fail in different ways."""
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    for name, content in [("good", IDX), ("wrong", IDX[:-1] + b"\0")]:
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "images.gz").write_bytes(gzip.compress(content))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server, socket.socket() as closed:
+def failing_mirrors(server, mirrors):
+    server.files |= {f"wrong/{name}.gz": gzip.compress(data[:-1] + b"\0") for name, data in FILES.items()}
+    with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # ours, and never listening
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        served = {
-            name: f"http://127.0.0.1:{server.server_port}/{name}/" for name in ("absent", "wrong", "good")
-        }
-        yield {"down": f"http://127.0.0.1:{closed.getsockname()[1]}/", **served}
-        server.shutdown()
+        mirrors.append(f"http://127.0.0.1:{closed.getsockname()[1]}/")
+        mirrors.extend([f"{server.url}absent/", f"{server.url}wrong/"])
+        yield
 
 
-def test_a_download_tries_each_mirror_and_happens_once(tmp_path, mirrors):
-    fetch = functools.partial(download_idx, tmp_path / "cache" / "set", "images", sha256=SHA256)
-    path = fetch(mirrors=list(mirrors.values()))
-    assert gzip.decompress(path.read_bytes()) == IDX
-    assert fetch(mirrors=[mirrors["down"]]) == path
+@pytest.mark.usefixtures("failing_mirrors")
+def test_a_download_tries_each_mirror_and_the_cache_is_used_and_checked(tmp_path, server, mirrors):
+    server.files |= {f"{name}.gz": gzip.compress(content) for name, content in FILES.items()}
+    mirrors.append(server.url)
+    check(load_dataset("mnist"))
+    server.files.clear()
+    check(load_dataset("mnist"))
+    (tmp_path / "cache/mnist/t10k-labels-idx1-ubyte.gz").write_bytes(LABELS[:-1] + b"\0")
+    with pytest.raises(ValueError, match=r"idx1-ubyte.gz: wrong checksum.*Delete"):
+        load_dataset("mnist")
 
 
-def test_a_failed_download_gives_each_cause_and_caches_nothing(tmp_path, mirrors):
-    del mirrors["good"]
+@pytest.mark.usefixtures("failing_mirrors")
+def test_a_failed_download_gives_each_cause_and_caches_nothing(tmp_path):
     with pytest.raises(ConnectionError, match=r"connection failed.*HTTP 404.*checksum.*--data-dir"):
-        download_idx(tmp_path / "cache", "images", mirrors=list(mirrors.values()), sha256=SHA256)
-    assert not list((tmp_path / "cache").iterdir())
+        load_dataset("mnist")
+    assert not list((tmp_path / "cache/mnist").iterdir())
