@@ -42,7 +42,7 @@ def calibrate(
     plot = plot and plot.expanduser()
     if plot and (plot.exists() or plot.suffix.lower() not in (".png", ".pdf", ".svg")):
         raise ValueError(f"--plot must name a .png, .pdf or .svg file that does not exist yet, not {plot}.")
-    table = read_table(file, label=label, allow_minus_infinity=True)
+    table = read_table(file, label=label, predictions=True)
     if table.features.ndim > 2:
         raise ValueError(f"{file}: expected predictions [rows, classes], got {list(table.features.shape)}.")
     values, labels, notices = class_columns(table)

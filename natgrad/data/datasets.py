@@ -44,7 +44,7 @@ class Dataset:
     target_scale: np.ndarray | float = 1.0
 
 
-class _Source(NamedTuple):
+class _IdxSource(NamedTuple):
     classes: tuple[str, ...]
     mirrors: tuple[str, ...]
     sha256: tuple[str, ...]  # of each of _FILES, unpacked
@@ -58,7 +58,7 @@ _FILES = (
     "t10k-labels-idx1-ubyte",
 )
 _SOURCES = {
-    "mnist": _Source(
+    "mnist": _IdxSource(
         _DIGITS,
         (
             "https://ossci-datasets.s3.amazonaws.com/mnist/",
@@ -71,7 +71,7 @@ _SOURCES = {
             "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
         ),
     ),
-    "fashion-mnist": _Source(
+    "fashion-mnist": _IdxSource(
         (
             "T-shirt/top",
             "Trouser",

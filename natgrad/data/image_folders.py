@@ -1,4 +1,4 @@
-"""Images in a folder for each class, read into one uint8 array."""
+"""Images in a folder for each class, read into one array."""
 
 import math
 import os
@@ -7,27 +7,25 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 from rich.console import Console
 from rich.progress import track
 
+from natgrad.data.images import read_image, to_16_bits
 from natgrad.data.labels import quote
 from natgrad.data.tables import Table
 
 MAX_BYTES = 2**33
+_PIXEL_BYTES, _DEEP_PIXEL_BYTES = 3, 12  # three colours as uint8, and as the float32 that 16 bits become
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-_LITTER = {
-    "__macosx",
-    "thumbs.db",
-    "desktop.ini",
-}  # what file managers leave, beside names with a leading dot
+_LITTER = {"__macosx", "thumbs.db", "desktop.ini"}  # file managers leave these, and names with a leading dot
 _TRAINING, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 
 
 def read_images(folder: Path, *, test: Path | None = None, size: int | None = None) -> Table:
     """The images of `folder`/train/CLASS/ and `folder`/test/CLASS/, or else of `folder`/CLASS/.
 
-    They are uint8 [n, H, W] if all are grey, and otherwise [n, H, W, 3].
+    They are [n, H, W] if all are grey, and otherwise [n, H, W, 3]. They are uint8, or uint16 if any
+    would lose a level in 8 bits.
 
     Args:
         folder: The training images, with or without a test part.
@@ -99,42 +97,29 @@ def _listed(folder: Path) -> list[tuple[str, Path]]:
 
 
 def _stacked(paths: list[Path], size: int | None) -> np.ndarray:
-    sides = (size, size) if size else _pixels(paths[0], None).shape[:2]
-    if (total := len(paths) * math.prod(sides) * 3) > MAX_BYTES:
-        raise ValueError(
-            f"{len(paths):,} images of {sides[1]} × {sides[0]} pixels take {total:,} bytes, over the limit "
-            f"of {MAX_BYTES:,}. Shrink them with --image-size."
-        )
-    images, console = np.empty((len(paths), *sides, 3), np.uint8), Console(stderr=True)
+    sides = (size, size) if size else read_image(paths[0], None).shape[:2]
+    _check_size(len(paths), sides, _PIXEL_BYTES)
+    images, console = np.zeros((len(paths), *sides, 3), np.uint8), Console(stderr=True)
     colour = False
     for i, path in enumerate(track(paths, "Images", console=console, disable=not console.is_terminal)):
-        pixels = _pixels(path, size)
+        pixels = read_image(path, size)
         if pixels.shape[:2] != sides:
             raise ValueError(
                 f"{path} has {pixels.shape[1]} × {pixels.shape[0]} pixels, but {paths[0]} has "
                 f"{sides[1]} × {sides[0]}. Give --image-size to bring all to one size."
             )
+        if pixels.itemsize > images.itemsize:
+            _check_size(len(paths), sides, _DEEP_PIXEL_BYTES)
+            images = to_16_bits(images)
+        elif pixels.itemsize < images.itemsize:
+            pixels = to_16_bits(pixels)
         images[i], colour = np.atleast_3d(pixels), colour or pixels.ndim == 3
     return images if colour else images[..., 0].copy()
 
 
-def _pixels(path: Path, size: int | None) -> np.ndarray:
-    """uint8 [H, W] or [H, W, 3], as a viewer shows the image: upright, and white where it is transparent."""
-    image: Image.Image
-    try:
-        with Image.open(path) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            if image.mode in ("I", "F"):
-                raise ValueError("32-bit values have no fixed white, so save it with 8 or 16 bits")
-            if image.mode.startswith("I;16"):
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            image = image.convert(mode)
-            return np.asarray(ImageOps.fit(image, (size, size)) if size else image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = (
-            "damaged, or another kind of file" if isinstance(error, Image.UnidentifiedImageError) else error
+def _check_size(count: int, sides: tuple[int, ...], pixel_bytes: int) -> None:
+    if (total := count * math.prod(sides) * pixel_bytes) > MAX_BYTES:
+        raise ValueError(
+            f"{count:,} images of {sides[1]} × {sides[0]} pixels take {total:,} bytes, over the limit "
+            f"of {MAX_BYTES:,}. Shrink them with --image-size."
         )
-        raise ValueError(f"{path} cannot be read as an image: {cause}. Replace or delete it.") from None

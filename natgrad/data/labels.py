@@ -10,7 +10,8 @@ import numpy as np
 
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 MAYBE_THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
-_MISSING = {"", "?", "na", "n/a", "nan", "<na>", "null", "#n/a", "#value!", "#ref!", "#div/0!", "#name?"}
+_MISSING = {"", "<na>", "#n/a", "#value!", "#ref!", "#div/0!", "#name?"}
+_MAYBE_MISSING = {"?", "na", "n/a", "nan", "null"}  # or names: NA is also North America
 
 
 class Column(NamedTuple):
@@ -41,6 +42,24 @@ def fold(text: str) -> str:
 def quote(text: str) -> str:
     """`text` for a message: short, on one line, with control characters escaped."""
     return repr(text if len(text) <= 30 else text[:30] + "...")
+
+
+def refuse_missing(column: Column, is_name: Callable[[int], bool], advice: str) -> None:
+    """Refuse the first row with no value. `is_name(row)` tells whether a word such as NA is meant as a name.
+
+    Among numbers it never is.
+    """
+    keys = [_key(spelling) for spelling in column.spellings]
+    suspects = [code for code, key in enumerate(keys) if key in _MISSING | _MAYBE_MISSING]
+    others = set(keys) - _MISSING - _MAYBE_MISSING
+    among_numbers = others and all(map(NUMBER.fullmatch, others))
+    for row in np.flatnonzero(np.isin(column.codes, suspects)):
+        certain = among_numbers or keys[column.codes[row]] in _MISSING
+        if certain or not is_name(row):
+            raise ValueError(
+                f"{column.where(row)}: the value is missing ({quote(column.spellings[column.codes[row]])}). "
+                + ("Fill it in or delete the row." if certain else advice)
+            )
 
 
 def encode(column: Column, *, sort_text: bool) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -88,13 +107,15 @@ def _refuse_thousands(numbers: dict[int, str], where: Callable[[int], str]) -> N
             )
 
 
+def _key(text: str) -> str:
+    return fold(text).replace("−", "-").rstrip(".")
+
+
 def _meaning(text: str, where: str) -> int | str:
     """The whole number that `text` spells, or else what all spellings of its name share."""
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
         raise ValueError(f"{where}: {quote(text)} holds a line break or control character. Remove it.")
-    key = fold(text).replace("−", "-").rstrip(".")
-    if key in _MISSING:
-        raise ValueError(f"{where}: the value is missing ({quote(text)}). Fill it in or delete the row.")
+    key = _key(text)
     if not NUMBER.fullmatch(key):
         return key
     value = float(key.replace(",", "."))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from natgrad.data.labels import Column, quote
+from natgrad.data.labels import Column, quote, refuse_missing
 
 MAX_BYTES = 2**31
 MAX_VALUES = 2**28
@@ -170,7 +170,10 @@ def _column(parts: Parts) -> Column:
     def where(i: int) -> str:
         return f"{keys[0]}[{i}]" if i < split else f"{keys[1]}[{i - split}]"
 
-    return Column(list(spellings), np.concatenate(codes), where)
+    column, names = Column(list(spellings), np.concatenate(codes), where), list(spellings)
+    advice = "Fill it in or drop the row."  # "nan" is what `.astype(str)` makes of a missing value
+    refuse_missing(column, lambda row: names[column.codes[row]] not in ("nan", "?"), advice)
+    return column
 
 
 def _vector(key: str, values: np.ndarray) -> np.ndarray:

@@ -32,8 +32,12 @@ def class_columns(table: Table) -> Predictions:
     values = table.features.reshape(len(table.labels), -1)
     names, headers = [fold(name) for name in table.classes], [fold(name) for name in table.columns]
     if len(headers) < values.shape[1] or len(headers) == 1:
-        return Predictions(values, _by_position(names, values.shape[1])[table.labels], [])
+        places = _by_position(table, values.shape[1])
+        return Predictions(values, places[table.labels], [_ignored(name) for name in table.skipped])
 
+    if any(name in headers and not name.isdecimal() for name in names):  # the labels are the columns' names
+        advice = "Correct its spelling, or add a column for its class."
+        _places(table, {header: j for j, header in enumerate(headers)}, advice)
     named = set(names) <= set(headers) and len(set(headers)) == len(headers)
     numbers = {}
     if not named or all(name.isdecimal() for name in names):
@@ -46,19 +50,15 @@ def class_columns(table: Table) -> Predictions:
         kept = [j for j, header in enumerate(headers) if not stray[j] or (named and header in names)]
     if not kept:
         raise ValueError("No column holds a class's predictions. Name them logit_0, logit_1 and so on.")
-    notices = [
-        f"Column {quote(name)} is no class's predictions, and is ignored."
-        for j, name in enumerate(table.columns)
-        if j not in kept
-    ]
+    notices = [_ignored(name) for j, name in enumerate((*table.columns, *table.skipped)) if j not in kept]
 
     values, headers = values[:, kept], [headers[j] for j in kept]
     if named and set(names) <= set(headers):
         places = np.array([headers.index(name) for name in names])
     elif numbers:
-        places = _by_number(names, [numbers[j] for j in kept])
+        places = _by_number(table, [numbers[j] for j in kept])
     else:
-        places = _by_position(names, len(kept))
+        places = _by_position(table, len(kept))
     if not numbers and len(kept) > 1:
         notices += [
             _unlabelled(values, j, table.columns[kept[j]]) for j in range(len(kept)) if j not in places
@@ -79,31 +79,41 @@ def _numbered(columns: tuple[str, ...]) -> dict[int, int]:
     return found[0] if found else {}
 
 
-def _by_number(names: list[str], numbers: list[int]) -> np.ndarray:
+def _by_number(table: Table, numbers: list[int]) -> np.ndarray:
     """The column of each label, among those of a series with these rising `numbers`."""
-    spelled = [str(number) for number in numbers]
+    names, spelled = set(map(fold, table.classes)), [str(number) for number in numbers]
     from_one = numbers == list(range(1, len(numbers) + 1))  # as R names columns, whatever the labels
-    if numbers == list(range(len(numbers))) or (from_one and {"0", "false"} & set(names)):
-        return _by_position(names, len(numbers))
-    if from_one and spelled[-1] not in names and set(names) <= set(spelled):
+    if numbers == list(range(len(numbers))) or (from_one and {"0", "false"} & names):
+        return _by_position(table, len(numbers))
+    if from_one and spelled[-1] not in names and names <= set(spelled):
         raise ValueError(
             f"The columns are numbered from 1, and no label is 0 or {numbers[-1]}, so label 1 may mean the "
             "first or the second. Number the columns and the labels from 0."
         )
-    for name in (name for name in names if name not in spelled):
-        raise ValueError(f"Label {quote(name)} belongs to no column. Put each class's number in its header.")
-    return np.array([spelled.index(name) for name in names])
+    return _places(
+        table, {name: j for j, name in enumerate(spelled)}, "Put each class's number in its header."
+    )
 
 
-def _by_position(names: list[str], columns: int) -> np.ndarray:
+def _by_position(table: Table, columns: int) -> np.ndarray:
     count = max(columns, 2)
-    numbers = {str(i): i for i in range(count)} | ({"false": 0, "true": 1} if count == 2 else {})
-    for name in (name for name in names if name not in numbers):
-        raise ValueError(
-            f"Label {quote(name)} belongs to no column. Number the classes from 0 to {count - 1}, "
-            "or head one column for each class with its label."
-        )
-    return np.array([numbers[name] for name in names])
+    places = {str(i): i for i in range(count)} | ({"false": 0, "true": 1} if count == 2 else {})
+    advice = f"Number the classes from 0 to {count - 1}, or head one column for each class with its label."
+    return _places(table, places, advice)
+
+
+def _places(table: Table, places: dict[str, int], advice: str) -> np.ndarray:
+    """The column of each class. The first row whose label has none is refused."""
+    found = np.array([places.get(fold(name), -1) for name in table.classes])
+    if (lost := found[table.labels] < 0).any():
+        row = int(lost.argmax())
+        label = quote(table.classes[table.labels[row]])
+        raise ValueError(f"{table.where(row)}: the label {label} belongs to no column. {advice}")
+    return found
+
+
+def _ignored(name: str) -> str:
+    return f"Column {quote(name)} is no class's predictions, and is ignored."
 
 
 def _unlabelled(values: np.ndarray, j: int, name: str) -> str:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +26,8 @@ class Table:
         task_names: Whole numbers in numeric order, text in order of appearance.
         columns: The headers of a CSV's features, or the name of an archive's feature array.
         is_test: bool [n] if the file has a test part of its own, else None.
+        where: The place of a row's label in its file, for messages.
+        skipped: The headers of the columns that `predictions=True` left out.
     """
 
     features: np.ndarray
@@ -33,6 +37,8 @@ class Table:
     task_names: tuple[str, ...]
     columns: tuple[str, ...]
     is_test: np.ndarray | None = None
+    where: Callable[[int], str] = "row {}".format
+    skipped: tuple[str, ...] = ()
 
 
 class _File(NamedTuple):
@@ -44,6 +50,7 @@ class _File(NamedTuple):
     tasks: Column | None
     is_test: np.ndarray | None
     is_csv: bool = False
+    skipped: tuple[str, ...] = ()
 
 
 def read_table(
@@ -55,7 +62,7 @@ def read_table(
     test: str | os.PathLike[str] | None = None,
     regression: bool = False,
     keep_uint8: bool = False,
-    allow_minus_infinity: bool = False,
+    predictions: bool = False,
 ) -> Table:
     """Read a .npz or CSV file, or raise a ValueError or OSError whose message is fit to print.
 
@@ -67,7 +74,8 @@ def read_table(
         test: A second file, with the test rows.
         regression: The labels are numbers to predict.
         keep_uint8: Leave uint8 images as they are.
-        allow_minus_infinity: Accept −inf among the features: the logit of an impossible class.
+        predictions: The features are a classifier's outputs. Accept −inf, the logit of an impossible class,
+            and leave out a CSV's columns of text.
     """
 
     def read(path: Path) -> _File:
@@ -75,7 +83,7 @@ def read_table(
             raise FileNotFoundError(f"{path}: {'not a regular' if path.exists() else 'no such'} file.")
         try:
             if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-                file = _from_csv(path, label, task, text, regression, allow_minus_infinity)
+                file = _from_csv(path, label, task, text, regression, predictions)
             elif path.suffix.lower() != ".npz":
                 raise ValueError(
                     "not a .npz, .csv, .tsv or .txt file. Unpack it, or save it as one of those."
@@ -83,7 +91,7 @@ def read_table(
             elif text is not None:
                 raise ValueError("--text-column names a column of a CSV file. Save the texts as one.")
             else:
-                file = _from_npz(path, label, task, regression, allow_minus_infinity)
+                file = _from_npz(path, label, task, regression, predictions)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         labels = _placed(file.labels, path) if isinstance(file.labels, Column) else file.labels
@@ -95,11 +103,13 @@ def read_table(
     x = file.features
     if x.dtype != object and not (keep_uint8 and x.dtype == np.uint8 and x.ndim > 2):
         x = np.ascontiguousarray(x, np.float64)
-    labels, classes = (
-        encode(file.labels, sort_text=True) if isinstance(file.labels, Column) else (file.labels, ())
-    )
     tasks, task_names = (None, ()) if file.tasks is None else encode(file.tasks, sort_text=False)
-    return Table(x, labels, classes, tasks, task_names, file.columns, file.is_test)
+    if not isinstance(file.labels, Column):
+        return Table(x, file.labels, (), tasks, task_names, file.columns, file.is_test)
+    labels, classes = encode(file.labels, sort_text=True)
+    return Table(
+        x, labels, classes, tasks, task_names, file.columns, file.is_test, file.labels.where, file.skipped
+    )
 
 
 def _placed(column: Column, path: Path) -> Column:
@@ -107,17 +117,41 @@ def _placed(column: Column, path: Path) -> Column:
 
 
 def _from_csv(
-    path: Path, label: str | None, task: str | None, text: str | None, regression: bool, minus_infinity: bool
+    path: Path, label: str | None, task: str | None, text: str | None, regression: bool, predictions: bool
 ) -> _File:
-    from natgrad.data.csv_files import read_csv  # Arrow is slow to import
+    """The input is the column `text`, or else every column but the label and the task."""
+    from natgrad.data import csv_files  # Arrow is slow to import
 
-    x, columns, rows, labels, tasks = read_csv(path, label=label, task=task, text=text, regression=regression)
-    if text is None and (at := first_not_finite(x, minus_infinity=minus_infinity)):
+    cells = csv_files.read_csv(path, label=label, text=text)
+    header = cells.table.column_names
+    label = csv_files.find_column(header, label, "label")
+    if text is not None:
+        text = csv_files.find_column(header, text, "text")
+    if task is not None or csv_files.matching(header, None, "task"):
+        task = csv_files.find_column(header, task, "task")
+    if label in (task, text) or (task and task == text):
+        raise ValueError("Two of --label, --task-column and --text-column name the same column.")
+    others = [name for name in header if name not in (label, task, text)]
+    skipped = [name for name in others if text or (predictions and not cells.has_numbers(name))]
+    features = [name for name in others if name not in skipped]
+    if not text and not features:
+        raise ValueError("the table has no column of features.")
+
+    numeric = [*features, label] if regression else features
+    numbers = cells.numbers(numeric) if numeric else np.empty((0, 0))
+    if at := first_not_finite(numbers, minus_infinity=predictions):
         raise ValueError(
-            f"row {rows[at[0]]}, column {quote(columns[at[1]])}: {x[at]} is not a finite number. "
+            f"{cells.where(at[0], numeric[at[1]])}: {numbers[at]} is not a finite number. "
             "Replace it or delete the row."
         )
-    return _File(x, columns, labels, tasks, None, is_csv=True)
+    labels = numbers[:, -1:] if regression else cells.categories(label)
+    tasks = cells.categories(task) if task else None
+    if not text:
+        return _File(numbers[:, : len(features)], tuple(features), labels, tasks, None, True, tuple(skipped))
+    if skipped:
+        unused = ", ".join(map(quote, skipped[:8]))
+        warnings.warn(f"{path}: the text is the only input, so these are not used: {unused}.", stacklevel=4)
+    return _File(cells.texts(text), (text,), labels, tasks, None, True)
 
 
 def _from_npz(

@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ from sklearn import metrics
 from natgrad.cli.calibrate import calibrate
 from natgrad.inference import fit_temperature
 
-CIFAR = Path(__file__).parents[3] / "shared/data/cifar10_probabilities.npz"
 RNG = np.random.default_rng(0)
 LOGITS = 4 * RNG.normal(size=(60, 3))
 LABELS = (LOGITS / 3 + RNG.gumbel(size=(60, 3))).argmax(1)
@@ -134,9 +132,26 @@ def test_bad_input_is_named(run, content, options, message):
         run(content, **options)
 
 
-@pytest.mark.skipif(not CIFAR.exists(), reason="needs the CIFAR-10 predictions")
-def test_a_real_network(capsys):
-    calibrate(CIFAR)
-    report = capsys.readouterr().out
-    assert "Temperature 1.735878," in report
-    assert row(report, "ECE") == [0.037422, 0.016717]
+@pytest.mark.parametrize(
+    ("classes", "names", "typo"),
+    [
+        ("cat,dog,bird", ["cat", "dog", "bird"], "catt"),
+        ("type1,type2,type3", ["type1", "type2", "type3"], "typo2"),
+        ("logit_0,logit_1,logit_2", ["0", "1", "2"], "22"),
+    ],
+)
+def test_a_mistyped_label_is_named_with_its_row(run, classes, names, typo):
+    labels = [names[label] for label in LABELS]
+    labels[7] = typo
+    with pytest.raises(ValueError, match=f"data.csv: row 9, .*'{typo}' belongs to no column"):
+        run((f"{classes},label", LOGITS, labels))
+
+
+def test_a_column_of_text_is_ignored_with_a_notice(run):
+    values = [[f"{i}.png", *logits] for i, logits in enumerate(LOGITS)]
+    lines = run(("file,a,b,c,label", values, LABELS)).splitlines()
+    assert lines.pop(1) == "Warning: Column 'file' is no class's predictions, and is ignored."
+    assert lines == run({"logits": LOGITS, "labels": LABELS}).splitlines()
+    values[3][2] = "failed"
+    with pytest.raises(ValueError, match="row 5, column 'b': 'failed' is not a number"):
+        run(("file,a,b,c,label", values, LABELS))

@@ -1,7 +1,10 @@
+import csv
+import io
+
 import numpy as np
 import pytest
 
-from natgrad.data import csv_cells, csv_files
+from natgrad.data import csv_files
 from natgrad.data.tables import read_table
 
 CLEAN = "width,mass,label\n1.5,-2,cat\n0.25,1200,dog\n3,4.125,cat\n"
@@ -24,14 +27,17 @@ SAVED = {
     "typographic minus": CLEAN.replace("-", "−"),
     "full-width digits": CLEAN.replace("1", "１"),
     "numpy.savetxt": "# " + CLEAN,
+    "pipes": CLEAN.replace(",", "|"),
+    "49 titles": "Pets\n\n" * 49 + CLEAN,
+    "R": '"","width","mass","label"\n"1",1.5,-2,"cat"\n"2",0.25,1200,"dog"\n"3",3,4.125,"cat"\n',
     "pandas index": ",width,mass,label\n7,1.5,-2,cat\n0,0.25,1200,dog\n2,3,4.125,cat\n",
 }
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, **options):
-        (tmp_path / "data.CSV").write_bytes(text if isinstance(text, bytes) else text.encode())
+    def read(content, **options):
+        (tmp_path / "data.CSV").write_bytes(content if isinstance(content, bytes) else content.encode())
         return read_table(tmp_path / "data.CSV", **options)
 
     return read
@@ -70,6 +76,10 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         ('a,label\n1,1\n2,"1,000"\n', "row 3, column 'label': '1,000' is ambiguous beside '1'"),
         ("a;label\n1;2.000\n2;500\n", "row 2, column 'label': '2.000' is ambiguous"),
         (CLEAN + "1,2,NA", "row 5, column 'label'.*missing"),
+        (CLEAN + '1,2,"NA"\n1,2,NA\n', "row 6, column 'label'.*missing.*in quotes"),
+        (CLEAN + '1,2,""\n', "row 5.*no value in column 'label'"),
+        (CLEAN + '1,2,"#N/A"\n', "row 5, column 'label'.*missing"),
+        ('a,label\n1,"0"\n2,"NA"\n', "row 3, column 'label'.*missing"),
         (CLEAN + "1,2,0.5", "row 5, column 'label'.*no category"),
         (CLEAN + "1,2,cat\0", "row 5, column 'label'.*control character"),
         (GERMAN + "1.234;2;dog", "row 2.*comma.*row 5.*point"),
@@ -104,7 +114,7 @@ def test_truth_values_are_one_and_zero(read):
 
 
 def test_numbers_are_rounded_as_python_rounds_them_in_every_block(read, monkeypatch):
-    monkeypatch.setattr(csv_cells, "_BLOCK", 256)
+    monkeypatch.setattr(csv_files, "_ROW_BYTES", 256)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, 2)) * 10.0 ** rng.integers(-300, 300, (100, 2))
     table = read("a,b,label\n" + "".join(f"{a:+.17g},{b!r},{i % 3}\n" for i, (a, b) in enumerate(x.tolist())))
@@ -116,6 +126,46 @@ def test_spellings_of_a_label_are_one_class_with_a_warning(read):
     with pytest.warns(UserWarning, match="row 2.*'CAFÉ' is read as 'café'"):
         table = read("a,label\n1,CAFÉ\n2,café\n3,cafe\u0301\n4,café\n5,Tea\n")
     assert (table.labels.tolist(), table.classes) == ([0, 0, 0, 0, 1], ("café", "Tea"))
+
+
+@pytest.mark.parametrize("name", ["NA", "null", "NaN", "?"])
+def test_a_word_for_missing_is_a_name_in_quotes(read, name):
+    table = read(f'text,task,label\n"two\nlines",EU,"{name}"\nNA, "{name}" ,EU\n', text="text")
+    assert [table.classes[i] for i in table.labels] == [name, "EU"]
+    assert (table.task_names, table.features.tolist()) == (("EU", name), ["two\nlines", "NA"])
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"hello', "fine", "bye"],
+        ["hello", "fine", '"bye'],
+        ['"Hello" she said', '"fine"', 'a 5" disk'],
+        ['"hello', '"fine', 'bye"'],
+    ],
+)
+@pytest.mark.parametrize("row", ["{text}\t{label}\n", "{label}\t{text}\n"])
+def test_a_stray_quotation_mark_between_tabs_is_text(read, texts, row):
+    rows = [
+        row.format(text=text, label=label)
+        for text, label in zip(["text", *texts], ["label", *"aba"], strict=True)
+    ]
+    table = read("".join(rows), text="text")
+    assert (table.features.tolist(), table.labels.tolist()) == (texts, [0, 1, 0])
+
+
+def test_quotation_marks_between_tabs_never_join_whole_rows(read):
+    with pytest.raises(ValueError, match=r"row 2 is ambiguous.*closes in row 4"):
+        read('text\tlabel\n"hello\ta\nfine\tb\nbye"\ta\n', text="text")
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_texts_come_back_as_the_csv_module_wrote_them(read, separator, quoting):
+    texts = ['"hello', "two\nlines", 'say "hi" , "bye"', "a,b;c\td|e", 'bye"']
+    rows = [("text", "label"), *zip(texts, "ababa", strict=True)]
+    csv.writer(file := io.StringIO(), delimiter=separator, quoting=quoting).writerows(rows)
+    assert read(file.getvalue(), text="text").features.tolist() == texts
 
 
 def test_whole_numbers_keep_their_value_and_tasks_their_order(read):
@@ -134,10 +184,10 @@ def test_a_task_column_never_becomes_a_feature_unnoticed(read):
 
 
 def test_logits_may_be_minus_infinity_and_nothing_else(read):
-    assert read("0,1,label\n-inf,2,1\n", allow_minus_infinity=True).features.tolist() == [[-np.inf, 2]]
+    assert read("0,1,label\n-inf,2,1\n", predictions=True).features.tolist() == [[-np.inf, 2]]
     for value in ("inf", "nan"):
         with pytest.raises(ValueError, match="row 2"):
-            read(f"0,1,label\n{value},2,1\n", allow_minus_infinity=True)
+            read(f"0,1,label\n{value},2,1\n", predictions=True)
 
 
 def test_a_file_over_the_limit_is_refused_unread(read, monkeypatch):
@@ -147,5 +197,5 @@ def test_a_file_over_the_limit_is_refused_unread(read, monkeypatch):
 
 
 def test_an_endless_line_is_refused(read):
-    with pytest.raises(ValueError, match="row 5 is over the limit"):
-        read(CLEAN + "1," * csv_cells.MAX_LINE)
+    with pytest.raises(ValueError, match="a row is over the limit"):
+        read(CLEAN + "1," * 2**23 + "\n")

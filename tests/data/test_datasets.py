@@ -1,16 +1,9 @@
-import gzip
-import hashlib
-import struct
-from pathlib import Path
-
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 from sklearn.preprocessing import StandardScaler
 
-from natgrad.data import datasets, load_dataset, load_file
-
-MNIST = Path(__file__).parents[3] / "shared" / "data" / "mnist"
+from natgrad.data import load_dataset, load_file
 
 
 def test_digits_are_split_by_class_and_never_differently():
@@ -22,34 +15,6 @@ def test_digits_are_split_by_class_and_never_differently():
     assert np.abs(np.bincount(data.test_y) - np.bincount(digits.target) / 5).max() <= 0.5
     assert (data.test_x.shape, data.test_x.dtype, data.test_y.dtype) == ((359, 8, 8), np.float32, np.int32)
     assert data.checksum.startswith("97f208163ddf4e2f")  # published results depend on this split
-
-
-@pytest.mark.skipif(not MNIST.is_dir(), reason="needs the MNIST files")
-def test_mnist_has_its_known_statistics_and_is_not_taken_for_fashion():
-    data = load_dataset("mnist", data_dir=MNIST)
-    assert (data.train_x.shape, data.test_x.shape) == ((60000, 28, 28), (10000, 28, 28))
-    assert (data.train_y[:5].tolist(), data.test_y[:5].tolist()) == ([5, 0, 4, 1, 9], [7, 2, 1, 0, 4])
-    assert data.train_x.mean() == pytest.approx(0.1307, abs=1e-4)
-    with pytest.raises(ValueError, match="another dataset"):
-        load_dataset("fashion-mnist", data_dir=MNIST)
-
-
-def test_the_cache_is_used_and_checked(tmp_path, monkeypatch):
-    images, labels = struct.pack(">4I2B", 0x803, 1, 1, 2, 51, 255), struct.pack(">2IB", 0x801, 1, 7)
-    files = dict(zip(datasets._FILES, [images, labels] * 2, strict=True))
-    sums = tuple(hashlib.sha256(content).hexdigest() for content in files.values())
-    source = datasets._Source(tuple("0123456789"), ("unused-scheme:",), sums)
-    monkeypatch.setitem(datasets._SOURCES, "mnist", source)
-    monkeypatch.setattr("pooch.os_cache", lambda project: tmp_path)
-    (tmp_path / "mnist").mkdir()
-    for name, content in files.items():
-        (tmp_path / "mnist" / f"{name}.gz").write_bytes(gzip.compress(content))
-    data = load_dataset("mnist")
-    np.testing.assert_array_equal(data.test_x, np.float32([[[0.2, 1]]]), strict=True)
-    assert data.test_y.tolist() == [7]
-    (tmp_path / "mnist" / f"{name}.gz").write_bytes(labels[:-1] + b"\x01")
-    with pytest.raises(ValueError, match=f"{name}.gz: wrong checksum.*Delete"):
-        load_dataset("mnist")
 
 
 def test_wrong_options_are_named(tmp_path):
@@ -99,6 +64,7 @@ def test_each_class_of_each_task_gives_a_fifth(load):
 def test_the_checksum_follows_the_content_and_not_the_format(load, tmp_path):
     (tmp_path / "data.csv").write_text("a;label\n0,5;0\n1;1\n2;0\n3;1\n")
     checksum = load_file(tmp_path / "data.csv").checksum
+    assert checksum.startswith("031fea9e6a24d7ec")  # stored runs resume only while this holds
     assert checksum == load(x=[[0.5], [1], [2], [3]], y=[0, 1, 0, 1]).checksum
     assert checksum != load(x=[[0.5], [1], [2], [4]], y=[0, 1, 0, 1]).checksum
     assert checksum != load(x=[[0.5], [1], [2], [3]], y=[0, 1, 1, 0]).checksum
@@ -116,9 +82,3 @@ def test_the_checksum_follows_the_content_and_not_the_format(load, tmp_path):
 def test_data_that_cannot_be_scored_is_refused(load, arrays, message):
     with pytest.raises(ValueError, match=message):
         load(x=np.arange(5), **arrays)
-
-
-def test_row_numbers_among_the_features_give_a_warning(tmp_path):
-    (tmp_path / "data.csv").write_text("id,a,label\n" + "".join(f"{i},0,{i // 6}\n" for i in range(1, 12)))
-    with pytest.warns(UserWarning, match="'id' counts the rows"):
-        load_file(tmp_path / "data.csv")

@@ -40,6 +40,12 @@ def test_the_usual_spellings_give_one_table(read, arrays):
     np.testing.assert_array_equal(table.is_test, [False, False, False, True] if len(arrays) == 4 else None)
 
 
+def test_a_class_may_be_named_na(read):
+    assert read({"x": X, "y": ["NA", "EU", "NA", "EU"]}).classes == ("EU", "NA")
+    with pytest.raises(ValueError, match=r"y\[2\]: the value is missing"):
+        read({"x": X, "y": np.array(["NA", "EU", np.nan, "EU"], object).astype(str)})
+
+
 def test_arrays_can_be_named(read):
     table = read({"x": X, "y": Y, "odd": Y == 1, "site": ["b", "a", "b", "a"]}, label="odd", task="site")
     assert (table.labels.tolist(), table.classes) == ([1, 0, 0, 1], ("0", "1"))

@@ -1,7 +1,6 @@
 """A user's file or folder as a data set: split into training and test rows, and scaled."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from natgrad.data.datasets import Dataset
 from natgrad.data.labels import quote
+from natgrad.data.leaks import refuse_row_order
 from natgrad.data.splits import checksum, held_out_rows
 from natgrad.data.tables import Table, read_table
 
@@ -28,7 +28,8 @@ def load_file(
 
     Unless the data have a test part, a fixed fifth of each class in each task is held out. Numbers are scaled
     by statistics of the training rows: vectors and regression targets column by column to mean 0 and
-    variance 1, and an archive's images as a whole to [0, 1]. A folder's pixels are divided by 255.
+    variance 1, and an archive's images as a whole to [0, 1]. A folder's pixels are divided by the
+    largest value of their bit depth.
 
     Args:
         path: The file or folder.
@@ -38,7 +39,7 @@ def load_file(
         test: A second file or folder, with the test examples.
         regression: The labels are numbers to predict.
         image_size: Scale and crop a folder's images to squares of this side.
-        keep_uint8: Leave uint8 images as they are, for the caller to scale by `pixel_range`.
+        keep_uint8: Leave 8-bit images as uint8, for the caller to scale by `pixel_range`.
     """
     path, test = Path(path).expanduser(), None if test is None else Path(test).expanduser()
     if test and test.exists() and path.exists() and test.samefile(path):
@@ -59,7 +60,7 @@ def load_file(
             path, label=label, task=task, text=text, test=test, regression=regression, keep_uint8=keep_uint8
         )
     is_test = _test_rows(table, path)
-    _warn_of_row_numbers(table)
+    refuse_row_order(table, path)
 
     x, y, tasks = table.features, table.labels, table.tasks
     # A file's numbers have one checksum, whatever their type.
@@ -68,8 +69,9 @@ def load_file(
     )
     scaling: dict[str, Any] = {}
     if is_folder:
-        if not keep_uint8:
-            x, scaling["input_scale"] = np.divide(x, 255, dtype=np.float32), 255.0
+        if not keep_uint8 or x.dtype != np.uint8:
+            white = 2.0 ** max(8, int(x.max()).bit_length()) - 1  # cameras put 10 to 14 bits in 16-bit files
+            x, scaling["input_scale"] = np.divide(x, white, dtype=np.float32), white
     elif x.dtype == np.uint8:
         pixels = x.reshape(len(x), -1)
         darkest, brightest = int(pixels.min(1)[~is_test].min()), int(pixels.max(1)[~is_test].max())
@@ -105,17 +107,6 @@ def _test_rows(table: Table, path: Path) -> np.ndarray:
                 + hint
             )
     return test
-
-
-def _warn_of_row_numbers(table: Table) -> None:
-    """In a file sorted by class, a column of row numbers gives the label away."""
-    x = table.features if table.is_test is None else table.features[: np.sum(~table.is_test)]
-    if x.shape[1:] == (len(table.columns),) and len(x) >= 10:
-        for name, values in zip(table.columns, x.T, strict=True):
-            if values[1] - values[0] == 1 and np.array_equal(values, values[0] + np.arange(len(values))):
-                warnings.warn(
-                    f"Column {quote(name)} counts the rows, yet is used as a feature.", stacklevel=3
-                )
 
 
 def _scaled(values: np.ndarray, train: np.ndarray, path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
