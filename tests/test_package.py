@@ -10,7 +10,7 @@ import natgrad
 
 # The order of docs/architecture.md: each part imports only from those before it.
 PARTS = """checks files memory sharding branching likelihoods model operators tracing estimation ewc storage
-optimizer inference data pretrained continual cli"""
+optimizer migrations inference data pretrained continual cli"""
 
 
 def test_imports_point_one_way():

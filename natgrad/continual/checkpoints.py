@@ -1,20 +1,19 @@
-"""The state of an unfinished run after its latest task: one file, replaced atomically, with no pickle."""
+"""The state of an unfinished run after its latest task: one file, which each task replaces."""
 
 import hashlib
-import operator
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from flax import serialization
+import numpy as np
 
-from natgrad.continual.identity import is_key, to_numpy
 from natgrad.continual.records import Run, as_json
-from natgrad.files import write_atomically
+from natgrad.continual.strategies.base import CurrentTask, RunState, Strategy
+from natgrad.files import Format, from_numpy, to_numpy
+from natgrad.migrations import runs as migrations
 
-# One reader serves both versions. What differs in their penalties is in `migrations`.
-_FIRST_LINES = (b"natgrad checkpoint 1\n", b"natgrad checkpoint 2\n")
+_ADVICE = "Delete it to start that run again."
+_FORMAT = Format("natgrad checkpoint", 3, writer="natgrad's runner", advice=_ADVICE)
 _CHECKPOINT, _WEIGHTS = "{}.checkpoint", "weights/{}.safetensors"
 
 
@@ -41,50 +40,34 @@ def checkpoints_of(out: Path, method: str | None = None, *, weights: bool = Fals
     return [path for form in (_CHECKPOINT, _WEIGHTS)[: 1 + weights] for path in out.glob(form.format(stem))]
 
 
-def save_checkpoint(path: Path, done: int, run: Run, state: Any) -> None:
+def save_checkpoint(path: Path, done: int, run: Run, state: RunState) -> None:
     """Store `state` and the results so far, after `done` tasks."""
-    content = {
-        "done": done,
-        "run": as_json(run),
-        "leaves": [to_numpy(leaf) for leaf in jax.tree.leaves(state)],
-    }
-    body = serialization.msgpack_serialize(content, in_place=True)
-    write_atomically(path, _FIRST_LINES[-1] + hashlib.sha256(body).digest() + body)
+    leaves = jax.tree.leaves_with_path(state)
+    header = {"done": done, "run": as_json(run), "paths": [jax.tree_util.keystr(key) for key, _ in leaves]}
+    _FORMAT.write(path, header, {str(number): to_numpy(leaf) for number, (_, leaf) in enumerate(leaves)})
 
 
-def is_of_version_1(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(_FIRST_LINES[0])) == _FIRST_LINES[0]
-
-
-def load_checkpoint(path: Path, like: Any, *, resizable: int = 0) -> tuple[int, Run, Any]:
-    """What `save_checkpoint` stored, with the state in the structure of `like`.
-
-    Its last `resizable` arrays may have other shapes than those of `like`, as in a memory that grows.
-    """
-    data, advice = path.read_bytes(), "Delete it to start that run again."
-    body = data[len(_FIRST_LINES[0]) + hashlib.sha256().digest_size :]
+def resumed(path: Path, first: RunState, strategy: Strategy, task: CurrentTask) -> tuple[int, Run, RunState]:
+    """The tasks done, the run and its state. `first` is the run's state before `task`, its first."""
     try:
-        checksum = hashlib.sha256(body).digest()
-        if not data.startswith(tuple(line + checksum for line in _FIRST_LINES)):
-            raise ValueError("wrong first line or checksum")
-        content = serialization.msgpack_restore(body)
-        done, run = operator.index(content["done"]), Run(**content["run"])
-        stored = [jnp.asarray(leaf) for leaf in content["leaves"]]
+        old = migrations.read_checkpoint(path)
     except (ValueError, TypeError, KeyError) as error:
-        raise ValueError(f"{path} is damaged, or is of another version. {advice}") from error
+        raise _FORMAT.damaged(path, error) from error
+    if old is None:
+        _, header, arrays = _FORMAT.read(path)
+        done, run, leaves = header["done"], header["run"], [arrays[str(i)] for i in range(len(arrays))]
+    else:
+        model, batches = strategy.learner.model, strategy.batches(first, task, 1)
+        done, run = old.done, old.run
+        leaves = migrations.upgraded_leaves(old, first, model, lambda: next(batches))
+    return done, Run(**run), _restored(first, leaves, path)
+
+
+def _restored(like: RunState, arrays: list[Any], path: Path) -> RunState:
+    """`arrays` in the structure of `like`. Only the memory's, which come last, may have changed shape."""
     leaves, structure = jax.tree.flatten(like)
-    restored = [_like(array, leaf) for array, leaf in zip(stored, leaves, strict=False)]
-    fixed = range(len(leaves) - resizable)
-    if len(stored) != len(leaves) or any(restored[i].shape != jnp.shape(leaves[i]) for i in fixed):
-        raise ValueError(f"{path} is for another network or optimizer. {advice}")
-    return done, run, jax.tree.unflatten(structure, restored)
-
-
-def _like(array: Any, leaf: Any) -> jax.Array:
-    """A stored array, as a random key again if `leaf` is one."""
-    return (
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
-        if is_key(leaf)
-        else jnp.asarray(array)
-    )
+    restored = list(map(from_numpy, arrays, leaves))
+    fixed = range(len(leaves) - len(jax.tree.leaves(like.memory)))
+    if len(arrays) != len(leaves) or any(restored[i].shape != np.shape(leaves[i]) for i in fixed):
+        raise ValueError(f"{path} is for another network or optimizer. {_ADVICE}")
+    return jax.tree.unflatten(structure, restored)

@@ -1,4 +1,7 @@
-"""The model and the runs behind the files in this folder. Its sliced weight had no Kronecker block then."""
+"""The model and the runs behind the files in this folder, which has one folder for each release.
+
+The model's sliced weight has no Kronecker block in fd3a575's files, nor in version 1 of natural_gradient's state.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +13,23 @@ from natgrad.continual import Method, Settings
 from natgrad.likelihoods import Categorical
 
 STRUCTURES = ["dense", "implicit", "diagonal", "kfac", "ekfac"]
-OPTIMIZERS = [*STRUCTURES, "scale_by_fisher"]
+OPTIMIZERS = [*STRUCTURES, "scale_by_fisher", "chained-kfac"]
 SETTINGS = Settings(stream="split", scenario="class", tasks=2, hidden=(4,), steps=8, curve_points=1)
 METHODS = [Method("sgd", rate=0.1), Method("ng", "kfac-ewc", strength=10.0)]
+
+
+def interrupted_methods():
+    """Those of `interrupted/`. The optimizers of the first two carry their states from task to task."""
+    return [
+        Method("kfac", "kfac-ewc", strength=10.0, fresh=False),
+        Method("ng", "kfac-ewc", strength=10.0, fresh=False),
+        Method("adam", "ewc", replay=4),
+    ]
+
+
+def finished_methods():
+    """Those of `finished/`, which keeps their weights."""
+    return [Method("sgd", rate=0.1), Method("kfac", "kfac-ewc", name="ridge", head="ridge", skip=8)]
 
 
 def apply(p, x):
@@ -30,6 +47,8 @@ def start():
 
 
 def optimizer(name, batch):
+    if name == "chained-kfac":
+        return optax.chain(optax.clip_by_global_norm(10.0), natgrad.kfac(MODEL, batch, 0.5))
     if name == "scale_by_fisher":
         return optax.chain(natgrad.scale_by_fisher(MODEL, batch, damping=0.1), optax.scale(-0.05))
     return natgrad.natural_gradient(MODEL, batch, structure=name)

@@ -1,17 +1,17 @@
 """Write the files of a release: `python -m tests.released.write FOLDER`, with that release installed."""
 
+import contextlib
 import json
-import os
 import sys
 from pathlib import Path
-from unittest import mock
 
 import jax
 from flax import serialization
 
 import natgrad
 from natgrad import continual
-from tests.released import problem, signatures
+from natgrad.data import load_dataset
+from tests.released import problem
 
 
 def write_library_files(folder):
@@ -27,31 +27,38 @@ def write_library_files(folder):
         (folder / f"optimizer-{name}.msgpack").write_bytes(serialization.to_bytes(stored))
         later, _ = problem.train(tx, *stored, batch, 10)
         expected[f"optimizer-{name}"] = [float(problem.MODEL.loss(p, batch)) for p in (stored[0], later)]
-    (folder / "expected.json").write_text(json.dumps(expected, indent=1, sort_keys=True) + "\n")
+    return expected
 
 
-def write_interrupted_run(folder):
-    """The first method finishes, and the second stops after the checkpoint of its first task."""
-    replace, checkpoints = os.replace, set()
+def write_finished_runs(out):
+    continual.run(problem.SETTINGS, problem.finished_methods(), out=out, progress=False)
+    digits = load_dataset("digits").test_x[:2]
+    return {
+        f"outputs-{method.name}": continual.load_model(out, method.name).outputs(digits).tolist()
+        for method in problem.finished_methods()
+    }
 
-    def stopping(source, target):
-        replace(source, target)
-        checkpoints.update([target] if str(target).endswith(".checkpoint") else [])
-        if len(checkpoints) == 2:
+
+def write_interrupted_runs(out):
+    """Each method stops after the checkpoint of its first task."""
+
+    def stop(event):
+        if event.task == 1:
             raise KeyboardInterrupt
 
-    with mock.patch("os.replace", stopping):
-        try:
-            continual.run(problem.SETTINGS, problem.METHODS, out=folder, progress=False)
-        except KeyboardInterrupt:
-            (folder / ".lock").unlink(missing_ok=True)
+    for method in problem.interrupted_methods():
+        with contextlib.suppress(KeyboardInterrupt):
+            continual.run(problem.SETTINGS, [method], out=out, progress=False, callback=stop)
+    unbroken = continual.run(problem.SETTINGS, problem.interrupted_methods(), progress=False).runs
+    return {f"loss-{run.method}": run.loss for run in unbroken}
 
 
 if __name__ == "__main__":
-    out = Path(sys.argv[1])
-    out.mkdir(exist_ok=True)
-    lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in signatures.surface().items()]
-    (out / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    write_interrupted_run(out / "run")
+    folder = Path(sys.argv[1])
+    folder.mkdir(exist_ok=True)
+    expected = write_finished_runs(folder / "finished") | write_interrupted_runs(folder / "interrupted")
     jax.config.update("jax_enable_x64", True)
-    write_library_files(out)
+    expected |= write_library_files(folder)
+    (folder / "expected.json").write_text(json.dumps(expected, indent=1, sort_keys=True) + "\n")
+    for lock in folder.rglob(".lock"):
+        lock.unlink()
