@@ -3,12 +3,16 @@
 import contextlib
 import gc
 import os
+import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
+from jax._src.compilation_cache import decompress_executable
 from jax.experimental.compilation_cache import compilation_cache as cache
 
-_MAX_BYTES = 2**30  # beyond it, JAX drops the code that was used longest ago
+_MAX_BYTES = 2**30  # of compiled code that is kept when a command starts
+_CLOCK_SLACK = 2  # seconds by which a file system may round a time down
 _ALLOCATIONS = 200_000  # between two collections of garbage; Python's default is 700 or 2,000
 _OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false"
 
@@ -22,9 +26,12 @@ def compilation_cache() -> Iterator[None]:
         return
     import platformdirs  # here, so that a missing extra can be named
 
+    folder = platformdirs.user_cache_path("natgrad") / "compiled"
+    with contextlib.suppress(OSError):  # the folder is new or read-only, or another command is pruning it
+        _prune(folder)
     ours = {
-        "jax_compilation_cache_dir": os.fspath(platformdirs.user_cache_path("natgrad") / "compiled"),
-        "jax_compilation_cache_max_size": _MAX_BYTES,
+        "jax_compilation_cache_dir": os.fspath(folder),
+        "jax_compilation_cache_max_size": -1,  # under a limit, JAX reads the whole folder at each write
         "jax_persistent_cache_min_compile_time_secs": 0.0,
     }
     before = {name: now[name] for name in ours}
@@ -33,6 +40,30 @@ def compilation_cache() -> Iterator[None]:
         yield
     finally:
         _use(before)
+
+
+def _prune(folder: Path) -> None:
+    """Delete the entries that a kill cut short, which JAX never replaces, and the oldest beyond the limit.
+
+    An entry is read only if it was written since the last pass, whose time a file beside `folder` has.
+    """
+    stamp, began = folder.with_suffix(".checked"), time.time() - _CLOCK_SLACK
+    checked = stamp.stat().st_mtime if stamp.exists() else 0
+    entries = {path: path.stat() for path in folder.iterdir()}
+    room = _MAX_BYTES
+    for path in sorted(entries, key=lambda p: max(entries[p].st_atime, entries[p].st_mtime), reverse=True):
+        room -= entries[path].st_size
+        if room < 0 or (entries[path].st_mtime >= checked and not _is_whole(path)):
+            path.unlink()
+    stamp.touch()
+    os.utime(stamp, (began, began))
+
+
+def _is_whole(entry: Path) -> bool:
+    try:
+        return bool(decompress_executable(entry.read_bytes()))
+    except Exception:  # JAX chooses among three compressors, each with errors of its own
+        return False
 
 
 def _use(options: dict[str, object]) -> None:
