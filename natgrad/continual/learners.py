@@ -11,23 +11,11 @@ from natgrad.continual.learner import Learner
 from natgrad.continual.methods import Method
 from natgrad.continual.networks import make_network
 from natgrad.continual.networks.pixels import takes_bytes
+from natgrad.continual.networks.pretrained import backbone_of, has_fixed_features, through_backbone  # noqa: F401
 from natgrad.continual.settings import Settings
 from natgrad.continual.streams import Stream
 
-
-def backbone_of(settings: Settings) -> Any:
-    """The pretrained model that `settings` names, or None."""
-    if settings.backbone is None:
-        return None
-    from natgrad.pretrained import load_backbone  # its libraries are slow to import
-
-    return load_backbone(settings.backbone, max_tokens=settings.max_tokens)
-
-
-def features_stand_still(settings: Settings) -> bool:
-    """Whether a backbone gives an example the same features throughout, so that one pass finds them all."""
-    moved = settings.stream in ("permuted", "rotated") or settings.augment
-    return not (settings.fine_tune or settings.lora or moved)
+features_stand_still = has_fixed_features
 
 
 def scales_pixels(stream: Stream, own: Callable[..., Any] | None) -> bool:
@@ -38,22 +26,11 @@ def scales_pixels(stream: Stream, own: Callable[..., Any] | None) -> bool:
     return takes_bytes(make, stream.example.shape)
 
 
-def through_backbone(stream: Stream, backbone: Any) -> Stream:
-    """`stream` with the inputs that the network takes: the backbone's features, or else its tokens."""
-    if backbone is None:
-        return stream
-    from natgrad.pretrained import features
-
-    if features_stand_still(stream.settings):
-        return stream.with_inputs(features(backbone, stream.x, show=stream.show))
-    return stream.with_inputs(backbone.prepare(stream.x))
-
-
 def learner_maker(
     settings: Settings, width: int, example: Any, own: Callable[..., Any] | None, backbone: Any
 ) -> Callable[[Method], Learner]:
     """A function from a method to its learner. Methods share one where they can, and so its compiled code."""
-    inside = None if features_stand_still(settings) else backbone
+    inside = None if has_fixed_features(settings) else backbone
     outputs = width * ((settings.tasks or 1) if settings.scenario == "task" else 1)
 
     @functools.cache

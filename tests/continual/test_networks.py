@@ -246,7 +246,7 @@ def test_a_frozen_layer_stands_still_and_is_not_stored_twice():
 @pytest.mark.parametrize("options", [{}, {"lora": 1}, {"fine_tune": True, "freeze": "backbone/words"}])
 @pytest.mark.slow
 def test_a_backbone_reads_raw_text_in_the_saved_model(options, tmp_path, monkeypatch):
-    monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / name)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / name)
     write_backbone(tmp_path / "bert")
     words = [word for word in WORDS if word.isalpha()][:2]
     texts, labels = [f"{words[n % 2]} " * (1 + n % 3) for n in range(12)], np.arange(12) % 2

@@ -1,4 +1,4 @@
-"""A frozen backbone's features: computed once, in batches of few shapes, and kept in the user's cache."""
+"""A pretrained backbone in a run, and its features: computed once, in batches of few shapes, and cached."""
 
 import functools
 import hashlib
@@ -10,18 +10,42 @@ from typing import Any
 
 import jax
 import numpy as np
-import pooch
+import platformdirs
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from natgrad.continual.settings import Settings
+from natgrad.continual.streams import Stream
 from natgrad.files import write_atomically
-from natgrad.pretrained.backbone import Backbone
-from natgrad.pretrained.text import PADDING
+from natgrad.pretrained import Backbone, load_backbone
+from natgrad.pretrained.tokenizer import PADDING
+from natgrad.tracing.digest import digest
 
-_VERSION = 1  # of the cache. Raise it when an encoder's outputs change.
 _SHARD = 2048  # rows in one file of the cache, and so the most that a kill loses
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16384  # in one batch
 _SHORTEST = 8  # tokens in the narrowest batch
+
+
+def backbone_of(settings: Settings) -> Backbone | None:
+    """The pretrained model that `settings` names, or None."""
+    if settings.backbone is None:
+        return None
+    return load_backbone(settings.backbone, max_tokens=settings.max_tokens)
+
+
+def has_fixed_features(settings: Settings) -> bool:
+    """Whether a backbone gives an example the same features throughout, so that one pass finds them all."""
+    moved = settings.stream in ("permuted", "rotated") or settings.augment
+    return not (settings.fine_tune or settings.lora or moved)
+
+
+def through_backbone(stream: Stream, backbone: Backbone | None) -> Stream:
+    """`stream` with the inputs that the network takes: the backbone's features, or else its tokens."""
+    if backbone is None:
+        return stream
+    if has_fixed_features(stream.settings):
+        return stream.with_inputs(features(backbone, stream.x, show=stream.show))
+    return stream.with_inputs(backbone.prepare(stream.x))
 
 
 def features(
@@ -35,6 +59,8 @@ def features(
         show: What maps a batch of images to [0, 1], if not a division of uint8 by 255.
     """
     x = backbone.prepare(examples)
+    if not len(x):
+        return np.empty((0, backbone.width), np.float32)
     tokens = _CPU_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_TOKENS
     if backbone.tokenizer:
         order = np.argsort(-(x != PADDING).sum(1), kind="stable")
@@ -42,6 +68,8 @@ def features(
     else:
         order, size = np.arange(len(x)), max(1, tokens // len(backbone.params["positions"]))
         batches = functools.partial(_image_batches, size=min(size, len(x)), show=show or _unit_range)
+    longest, _ = next(batches(x[order[:1]]))
+    program = f"{jax.default_backend()} {digest(backbone.apply, backbone.params, longest)}"
     params = functools.cache(lambda: jax.device_put(backbone.params))
     apply, result = jax.jit(backbone.apply), np.empty((len(x), backbone.width), np.float32)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -49,7 +77,7 @@ def features(
         line = bar.add_task("Features", total=len(x))
         for start in range(0, len(x), _SHARD):
             rows = order[start : start + _SHARD]
-            path = _cache_path(backbone, batches(x[rows]))
+            path = _cache_path(backbone, program, batches(x[rows]))
             if (shard := _cached(path, (len(rows), backbone.width))) is None:
                 parts = []
                 for batch, count in batches(x[rows]):
@@ -102,12 +130,12 @@ def _unit_range(images: np.ndarray) -> np.ndarray:
     return images
 
 
-def _cache_path(backbone: Backbone, batches: Iterator[tuple[np.ndarray, int]]) -> Path:
-    """A file that is named after the model and all that it is shown."""
-    digest = hashlib.sha256(backbone.checksum.encode())
+def _cache_path(backbone: Backbone, program: str, batches: Iterator[tuple[np.ndarray, int]]) -> Path:
+    """A file that is named after the model, the program that computes its features, and its inputs."""
+    name = hashlib.sha256(f"{backbone.checksum} {program}".encode())
     for batch, count in batches:
-        digest.update(repr((batch.shape, count)).encode() + batch.tobytes())
-    return pooch.os_cache("natgrad") / f"features-{_VERSION}" / f"{digest.hexdigest()}.npy"
+        name.update(repr((batch.shape, count)).encode() + batch.tobytes())
+    return platformdirs.user_cache_path("natgrad") / "features-1" / f"{name.hexdigest()}.npy"
 
 
 def _cached(path: Path, shape: tuple[int, int]) -> np.ndarray | None:
