@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
 import tyro
 from scipy import special
@@ -45,10 +44,10 @@ def methods(params: Params, train: Data, validation: Data, priors: tuple[float, 
         return lambda x: special.softmax(np.float64(logits(params, x)) / temperature, 1)
 
     def probit(belief: inference.Posterior) -> Predict:
-        return lambda x: belief.predict_probabilities(MODEL, x)
+        return lambda x: belief.predict_probabilities(MODEL, x, method="probit")
 
     def sampled(belief: inference.Posterior) -> Predict:
-        return lambda x: belief.predict_probabilities(MODEL, x, method="sampled", key=jax.random.key(0))
+        return lambda x: belief.predict_probabilities(MODEL, x)
 
     temperature = natgrad.fit_temperature(logits(params, validation[0]), validation[1]).temperature
     fisher = natgrad.fisher(MODEL, params, train, structure="kfac")
@@ -57,16 +56,16 @@ def methods(params: Params, train: Data, validation: Data, priors: tuple[float, 
     last = replace(layers, prior_precision=[None] * (len(params) - 1) + [start]).fit_prior()
     beliefs = {tau: replace(layers, prior_precision=tau) for tau in priors}
     losses = {
-        tau: log_loss(np.asarray(probit(b)(validation[0])), validation[1]) for tau, b in beliefs.items()
+        tau: log_loss(np.asarray(sampled(b)(validation[0])), validation[1]) for tau, b in beliefs.items()
     }
     best = min(losses, key=losses.get)
     predictors = {
         "The network alone": softened(1.0),
         "Temperature scaling": softened(temperature),
-        "Last layer, evidence, probit": probit(last),
+        "Last layer, evidence": sampled(last),
+        "All layers, evidence": sampled(layers),
         "All layers, evidence, probit": probit(layers),
-        "All layers, evidence, sampled": sampled(layers),
-        "All layers, validation, probit": probit(beliefs[best]),
+        "All layers, validation": sampled(beliefs[best]),
     }
     chosen = {
         "temperature": temperature,

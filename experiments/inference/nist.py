@@ -112,7 +112,7 @@ def by_scipy(curve: Callable, problem: Problem, start: np.ndarray) -> np.ndarray
 
 def by_natgrad(curve: Callable, problem: Problem, start: np.ndarray) -> Fit:
     model = natgrad.Model(curve, Gaussian())
-    return natgrad.fisher_scoring(model, start, (problem.x, problem.y), dispersion="pearson")
+    return natgrad.fisher_scoring(model, start, (problem.x, problem.y))
 
 
 def agreement(curve: Callable, problem: Problem, start: np.ndarray) -> dict:

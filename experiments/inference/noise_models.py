@@ -38,7 +38,7 @@ def covered(rng: np.random.Generator, power: float) -> list[bool]:
     """Whether each 95% interval holds the slope, when noise of scale |x|^power is taken as constant."""
     x = rng.uniform(-2, 2, ROWS)
     y = line(TRUTH, x) + rng.normal(size=ROWS) * np.abs(x) ** power
-    fit = natgrad.fisher_scoring(MODELS["Squared error"], np.zeros(2), (x, y), dispersion="pearson")
+    fit = natgrad.fisher_scoring(MODELS["Squared error"], np.zeros(2), (x, y))
     return [low[1] <= TRUTH[1] <= high[1] for low, high in (fit.intervals(sandwich=s) for s in (False, True))]
 
 

@@ -5,12 +5,14 @@ from natgrad.inference.calibration import (
     brier_score,
     expected_calibration_error,
     fit_temperature,
+    pit_histogram,
+    pit_values,
     reliability,
+    reliability_diagram,
 )
-from natgrad.inference.diagrams import pit_histogram, pit_values, reliability_diagram
-from natgrad.inference.fit import Fit, likelihood_ratio
 from natgrad.inference.laplace import Posterior, posterior
-from natgrad.inference.scoring import fisher_scoring
+from natgrad.inference.scoring.fisher_scoring import fisher_scoring
+from natgrad.inference.scoring.fit import Fit, likelihood_ratio
 
 __all__ = [
     "Fit",

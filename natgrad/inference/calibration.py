@@ -1,4 +1,4 @@
-"""Temperature scaling and measures of calibration, in numpy float64.
+"""Temperature scaling, and measures and diagrams of calibration, in numpy float64.
 
 Predictions have shape [..., classes] beside labels [...]. Binary ones may have the labels' shape instead, and
 then belong to class 1. Weights have the labels' leading axes; a row of weight zero is never looked at.
@@ -7,10 +7,12 @@ then belong to class 1. Weights have the labels' leading axes; a row of weight z
 import warnings
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from natgrad.checks import require_count
+from natgrad.likelihoods import Likelihood
 
 _FLAT = 1e-6  # the range of logits that leaves a distribution all but uniform
 _SETTLED, _MAX_STEPS = 1e-8, 100  # of Newton's method: after so small a relative step, the next is rounding
@@ -35,13 +37,17 @@ def fit_temperature(
 
     The loss is convex in a, with slope mean(E[z] − z_label) and curvature mean(Var[z]) under softmax(a·z).
     With `probabilities=True` the predictions are probabilities, and their logarithms are the logits.
+    Without it, rows that sum to 1 are refused.
     """
     z, y, w = _rows(logits, labels, weights)
     if probabilities:
         with np.errstate(divide="ignore"):
             z = np.log(_distributions(z))
     elif _are_probabilities(z):
-        warnings.warn("These logits look like probabilities. If so, pass probabilities=True.", stacklevel=2)
+        raise ValueError(
+            "These logits look like probabilities: pass probabilities=True. If they are logits, give a "
+            "column for each class and subtract 2 from all, which changes no prediction."
+        )
     fit = best_temperature(np.hstack([np.zeros_like(z), z]) if z.shape[1] == 1 else z, y, w)
     if not fit.converged:
         warnings.warn(fit.message, RuntimeWarning, stacklevel=2)
@@ -146,11 +152,13 @@ def _rows(predictions: Any, labels: Any, weights: Any) -> tuple[np.ndarray, np.n
             f"Weights must be finite, not negative, not all zero, and fit the labels' {y.shape}."
         )
     w = np.broadcast_to(w.T, y.T.shape).T
-    z, y, w = z[w > 0], y[w > 0], w[w > 0]
-    classes = max(z.shape[1], 2)
-    if (bad := ~np.isin(y, np.arange(classes))).any():
-        raise ValueError(f"Labels must be whole numbers from 0 to {classes - 1}, but one is {y[bad][0]:g}.")
-    return z, y.astype(int), w / w.sum()
+    classes = max(z.shape[-1], 2)
+    if (bad := (w > 0) & ~np.isin(y, np.arange(classes))).any():
+        raise ValueError(
+            f"Labels must be whole numbers from 0 to {classes - 1}, but one is {y[bad][0]:g}, in row "
+            f"{np.argwhere(bad)[0, 0]} (counted from 0)."
+        )
+    return z[w > 0], y[w > 0].astype(int), w[w > 0] / w.sum()
 
 
 def _are_probabilities(p: np.ndarray) -> bool:
@@ -165,3 +173,61 @@ def _distributions(p: np.ndarray) -> np.ndarray:
             "Probabilities must lie in [0, 1] and sum to 1 in each row. Are these logits, or NaN?"
         )
     return np.hstack([np.maximum(1 - p, 0), p]) if p.shape[1] == 1 else p
+
+
+def pit_values(
+    likelihood: Likelihood, outputs: ArrayLike, targets: ArrayLike, *, key: jax.Array
+) -> np.ndarray:
+    """P(Y < y) + U·P(Y = y) with U uniform, one for each term. It is uniform if the model is right."""
+    f: Any = np.asarray(outputs, np.float64)
+    y: Any = np.asarray(targets, np.float64)
+    needed = likelihood.target_shape(f)
+    if y.ndim != len(needed) or any(n not in (None, size) for n, size in zip(needed, y.shape, strict=True)):
+        raise ValueError(f"Targets {y.shape} do not fit outputs {f.shape} under {likelihood}.")
+    try:
+        upper, mass = likelihood.target_cdf(f, y)
+    except NotImplementedError:
+        raise TypeError(f"The distribution function of {likelihood} is not known to pit_values.") from None
+    if np.isnan(f).any() or not np.all(likelihood.in_support(f, y)) or (mass is not None and (y % 1).any()):
+        raise ValueError(f"The outputs hold NaN, or {likelihood} cannot draw some of the targets.")
+    if mass is None:
+        return upper
+    return np.clip(upper - mass * np.asarray(jax.random.uniform(key, upper.shape)), 0, 1)
+
+
+def pit_histogram(values: ArrayLike, *, bins: int = 20, ax: Any = None, **style: Any) -> Any:
+    """Draw the density of `pit_values` on matplotlib's `ax`, and return that. `style` goes to `stairs`."""
+    if not np.all((np.asarray(values) >= 0) & (np.asarray(values) <= 1)):
+        raise ValueError("PIT values lie in [0, 1]. Compute them with pit_values.")
+    ax = _axes(ax, (1, 1), xlabel="Probability integral transform", ylabel="Density")
+    ax.stairs(
+        *np.histogram(values, bins, range=(0, 1), density=True), **{"baseline": None, "lw": 1.5} | style
+    )
+    return ax
+
+
+def reliability_diagram(
+    probabilities: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bins: int = 15,
+    weights: ArrayLike | None = None,
+    ax: Any = None,
+    **style: Any,
+) -> Any:
+    """Draw `reliability` on `ax`, and return that. Dots grow with their share; `style` goes to `plot`."""
+    confidence, accuracy, share = reliability(probabilities, labels, bins=bins, weights=weights)
+    ax = _axes(ax, (0, 1), xlabel="Confidence", ylabel="Accuracy")
+    (line,) = ax.plot(confidence[share > 0], accuracy[share > 0], **style)
+    ax.scatter(confidence, accuracy, s=4 + 120 * share, color=line.get_color(), clip_on=False)
+    return ax
+
+
+def _axes(ax: Any, ideal: tuple[int, int], **labels: str) -> Any:
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.gca()
+    ax.plot((0, 1), ideal, color="grey", linestyle=":", linewidth=1)
+    ax.set(xlim=(0, 1), **labels)
+    return ax

@@ -25,11 +25,11 @@ from natgrad.checks import (
 from natgrad.estimation.inverse import Inverse, inverse, log_det_ratio
 from natgrad.ewc import EWC
 from natgrad.inference.predictive import Query, predictive
-from natgrad.inference.priors import by_leaf, require_prior, squared_distances
 from natgrad.model import Batch, Model, as_batch
-from natgrad.operators import Dense, Diagonal, EigenKronecker, Kronecker, Operator
+from natgrad.operators import Dense, Diagonal, EigenKronecker, Kronecker, Operator, Sum
 from natgrad.operators.base import SINGULAR
 from natgrad.operators.pytrees import precise
+from natgrad.operators.space import Space, as_float
 
 # An eigenvalue of nF is uncertain by a few roundings of the largest. Past this error in a variance, we warn.
 _ROUNDINGS, _VARIANCE_ERROR = 4, 0.1
@@ -47,21 +47,22 @@ def posterior(
     """The Laplace approximation at `params`, which should minimise n·loss + Σ τ/2·‖θ − μ‖².
 
     Args:
-        fisher: F, of an explicit structure.
+        fisher: F, the mean over the data. An implicit one gives predictions, but no draws or evidence.
         params: θ*.
         prior_precision: τ: one number, or a pytree like `params` in which a number may stand for a subtree.
             A subtree that has None stays fixed at θ*, as the body does in a last-layer posterior.
         prior_mean: μ: one number, or a pytree such as pretrained parameters.
         count: n, if F came from part of the data. It is `fisher.count` otherwise.
     """
-    if not isinstance(fisher, Dense | Diagonal | Kronecker | EigenKronecker):
+    if not isinstance(fisher, Operator) or isinstance(fisher, Sum):
         raise TypeError(
-            f'The posterior needs a "dense", "diagonal", "kfac" or "ekfac" Fisher; got {fisher!r}.'
+            'The posterior needs one "dense", "implicit", "diagonal", "kfac" or "ekfac" Fisher; got '
+            f"{fisher!r}. For data in parts, give `natgrad.fisher` the list of them."
         )
     count = fisher.count if count is None else count
     require_scalar("count", count, positive=True)
     fisher.space.flatten(params)
-    require_prior(prior_precision, prior_mean, fisher.space)
+    _require_prior(prior_precision, prior_mean, fisher.space)
     # Copies, so that they outlive a step that donates the parameters.
     mean, prior_mean = jax.tree.map(lambda x: x.copy() if hasattr(x, "copy") else x, (params, prior_mean))
     information = count * (fisher.diagonalized() if isinstance(fisher, Kronecker) else fisher)
@@ -106,11 +107,14 @@ class Posterior:
 
     @_keeping_float64
     def sample(self, key: Array) -> PyTree:
-        """One draw, shaped like the parameters. Use `jax.vmap` over keys for many."""
+        """One draw, shaped like the parameters. Use `jax.vmap` over keys for many.
+
+        It is in float32 at least, since half precision would round the noise away.
+        """
         noise = _noise(self, key)
         leaves, tree = jax.tree.flatten(self.mean)
         pairs = zip(leaves, guard(noise, {SINGULAR: ~all_finite(noise)}), strict=True)
-        drawn = [(x + e).astype(jnp.result_type(x)) if is_float(x) else x for x, e in pairs]
+        drawn = [as_float(x) + e.astype(as_float(x).dtype) if is_float(x) else x for x, e in pairs]
         return jax.tree.unflatten(tree, drawn)
 
     @_keeping_float64
@@ -130,19 +134,20 @@ class Posterior:
         inputs: PyTree,
         *,
         context: PyTree = None,
-        method: Literal["probit", "sampled"] = "probit",
+        method: Literal["sampled", "probit"] = "sampled",
         key: Array | None = None,
-        samples: int = 1000,
+        samples: int = 4096,
     ) -> Array:
-        """Class probabilities, averaged over the Gaussian of the linearised logits, and shaped like those.
+        """Class probabilities E[softmax(z)] under the linearised logits z ~ N(f(θ*), J·Σ·Jᵀ), shaped like z.
 
-        "probit" divides each logit by √(1 + π/8·variance). "sampled" averages over `samples` draws from the
-        logits' whole covariance, and needs a `key`.
+        "sampled" averages over `samples` quasi-random draws, which are the same at each call unless `key`
+        changes. "probit" is a closed form that is quicker, and less exact for three classes or more.
         """
-        require_choice("method", method, ("probit", "sampled"))
+        require_choice("method", method, ("sampled", "probit"))
         require_count("samples", samples)
-        if (method == "sampled") != (key is not None):
-            raise ValueError('To sample, pass both method="sampled" and a key. "probit" takes no key.')
+        if method == "probit" and key is not None:
+            raise ValueError('method="probit" draws nothing, so it takes no key.')
+        key = jax.random.key(0) if key is None else key
         return self._predict(Query(method, samples), model, inputs, context, key)[1]
 
     def log_evidence(self, loss: Scalar) -> Any:
@@ -151,7 +156,7 @@ class Posterior:
         It is a float, summed in float64. Under `jax.grad` or `jax.jit` it is an array, which can be
         differentiated in the prior, the loss and the scale of F.
         """
-        require_prior(self.prior_precision, self.prior_mean, self.information.space, proper=True)
+        _require_prior(self.prior_precision, self.prior_mean, self.information.space, proper=True)
         if _is_traced((self, loss)):
             return -self.count * loss - _complexity(self)
         with jax.enable_x64(True):
@@ -198,7 +203,7 @@ def _as_prior(belief: Posterior, numbers: Any) -> PyTree:
 
 
 def _precisions(belief: Posterior) -> list[Any]:
-    return by_leaf("prior_precision", belief.prior_precision, belief.information.space)
+    return _by_leaf("prior_precision", belief.prior_precision, belief.information.space)
 
 
 @jax.jit
@@ -218,7 +223,7 @@ def _noise(belief: Posterior, key: Array) -> list[Array]:
 def _complexity(belief: Posterior) -> Array:
     """What the evidence charges beyond the loss: Σ τ/2·‖θ* − μ‖² + ½·log det(I + T⁻¹·nF)."""
     taus = _precisions(belief)
-    squares = squared_distances(belief.mean, belief.prior_mean, belief.information.space)
+    squares = _squared_distances(belief.mean, belief.prior_mean, belief.information.space)
     distance = sum(tau * square for tau, square in zip(taus, squares, strict=True) if tau is not None)
     return (distance + log_det_ratio(belief.information, taus)) / 2
 
@@ -232,8 +237,8 @@ def _complexity_and_slopes(logs: Array, belief: Posterior) -> Array:
 def _largest_log_precisions(belief: Posterior) -> np.ndarray:
     """log(p/‖θ* − μ‖²) for each number of the prior: the data determine at most all its p parameters."""
     space, numbers = belief.information.space, len(jax.tree.leaves(belief.prior_precision))
-    groups = by_leaf("prior_precision", _as_prior(belief, range(numbers)), space)
-    squares = squared_distances(belief.mean, belief.prior_mean, space)
+    groups = _by_leaf("prior_precision", _as_prior(belief, range(numbers)), space)
+    squares = _squared_distances(belief.mean, belief.prior_mean, space)
     diagonal = jax.device_get(jax.tree.leaves(belief.information.diagonal()))
     sums = np.zeros((numbers, 3))
     for group, square, entries in zip(groups, squares, diagonal, strict=True):
@@ -283,3 +288,42 @@ def _condition(belief: Posterior) -> Array:
         if (tau := taus[block.weight]) is not None and not (left is None and right is None):
             ratios.append((values.max((1, 2)) + tau) / (values.min((1, 2)) + tau))
     return jnp.concatenate(ratios).max()
+
+
+def _by_leaf(name: str, tree: PyTree, space: Space) -> list[Any]:
+    """The value of `tree` that covers each leaf of the parameters. Leaves under one share that object."""
+    structure: Any
+    values, structure = jax.tree.flatten(tree, is_leaf=lambda x: x is None)
+    try:
+        subtrees = structure.flatten_up_to(space.unflatten(space.paths))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be shaped like params, with one value a subtree: {error}") from None
+    return [value for value, subtree in zip(values, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]
+
+
+def _require_prior(precision: PyTree, mean: PyTree, space: Space, *, proper: bool = False) -> None:
+    """A flat prior, of precision 0, has to be that for all parameters, and is not `proper`."""
+    taus = _by_leaf("prior_precision", precision, space)
+    if all(tau is None for tau in taus):
+        raise ValueError(
+            "prior_precision is None throughout, which holds every parameter fixed. Give a number."
+        )
+    is_single = jax.tree_util.all_leaves([precision])
+    for path, shape, tau, mu in zip(
+        space.paths, space.shapes, taus, _by_leaf("prior_mean", mean, space), strict=True
+    ):
+        if tau is not None:
+            name = "prior_precision" if is_single else f"prior_precision for params{path}, unless it is None,"
+            require_scalar(name, tau, positive=proper or not is_single)
+        if mu is not None and np.shape(mu) not in ((), shape):
+            raise ValueError(
+                f"prior_mean for params{path} must have shape () or {shape}; got {np.shape(mu)}."
+            )
+
+
+def _squared_distances(params: PyTree, mean: PyTree, space: Space) -> list[Any]:
+    """‖θ − μ‖² for each leaf. Integers have none."""
+    pairs = zip(jax.tree.leaves(params), _by_leaf("prior_mean", mean, space), strict=True)
+    return [
+        jnp.sum((as_float(x) - (0 if mu is None else mu)) ** 2) if is_float(x) else 0.0 for x, mu in pairs
+    ]

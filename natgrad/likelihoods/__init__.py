@@ -1,6 +1,7 @@
 """Distributions over targets, parameterised by a model's outputs.
 
-Log-probabilities keep their constants. A *term* is one target with the outputs that describe it.
+Log-probabilities keep their constants. A *term* is one target with the outputs that describe it. A new
+likelihood is a class in the file of its kind of target, and its name below; no other package lists them.
 """
 
 from natgrad.likelihoods.base import Likelihood

@@ -1,12 +1,21 @@
 """What a likelihood gives, and what it states about itself."""
 
 from abc import ABC, abstractmethod
-from typing import Literal
+from collections.abc import Mapping
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+
+class _Unstated(float):
+    """A number that nobody chose."""
+
+
+# The default of a field that sets the variance. It is 1, but `fisher_scoring` knows to estimate it.
+UNSTATED: float = _Unstated(1.0)
 
 
 class Likelihood(ABC):
@@ -20,6 +29,7 @@ class Likelihood(ABC):
             for a location; "mixed" where a term has both kinds. `natural_gradient` limits its steps by this.
         has_logits: Whether the outputs are the logits of classes, or of a success.
         nuisance_fields: The positive fields of a dataclass that `fisher_scoring` fits under "ml".
+        limiting_families: For such a field, the likelihood that this one tends to as the field grows.
     """
 
     event_ndim: int = 0
@@ -28,6 +38,7 @@ class Likelihood(ABC):
     output_units: Literal["none", "targets", "mixed"] = "none"
     has_logits: bool = False
     nuisance_fields: tuple[str, ...] = ()
+    limiting_families: ClassVar[Mapping[str, type["Likelihood"]]] = {}
 
     @abstractmethod
     def log_prob(self, outputs: Array, targets: Array) -> Array:
@@ -87,6 +98,11 @@ class Likelihood(ABC):
         order = type(self).__mro__
         own, density = (next(c for c in order if name in vars(c)) for name in (method, "log_prob"))
         return own is not Likelihood and order.index(own) <= order.index(density)
+
+    @property
+    def unstated_fields(self) -> tuple[str, ...]:
+        """The fields that set the variance and were left out, as `scale` is in `Gaussian()`."""
+        return tuple(name for name, value in vars(self).items() if isinstance(value, _Unstated))
 
     @property
     def needs_check(self) -> bool:

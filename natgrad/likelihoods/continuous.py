@@ -1,7 +1,7 @@
 """Likelihoods of real numbers."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array
 from jax.scipy.special import gammaln
 
 from natgrad.checks import require_scalar
-from natgrad.likelihoods.base import Likelihood
+from natgrad.likelihoods.base import UNSTATED, Likelihood
 from natgrad.likelihoods.numerics import exp_excess, log_rising
 
 _NORMAL_BELOW = 1e-8  # a Gamma's 1/shape, under which its normal limit is closer than log k − ψ(k) can tell
@@ -25,9 +25,13 @@ def _residual(outputs: Array, targets: Array) -> Array:
 
 @dataclass(frozen=True)
 class Gaussian(Likelihood):
-    """Outputs are means. `scale` is the standard deviation."""
+    """Outputs are means. `scale` is the standard deviation.
 
-    scale: float = 1.0
+    Left out, it is 1 in the loss and the Fisher, and `fisher_scoring` estimates it. The same goes for the
+    `scale`, `shape` and `size` of the other likelihoods.
+    """
+
+    scale: float = UNSTATED
     output_units = "targets"
 
     def __post_init__(self) -> None:
@@ -104,7 +108,7 @@ def _pair(outputs: Array) -> tuple[Array, Array]:
 class Laplace(Likelihood):
     """Outputs are medians. `scale` is the mean absolute deviation."""
 
-    scale: float = 1.0
+    scale: float = UNSTATED
     output_units = "targets"
 
     def __post_init__(self) -> None:
@@ -147,9 +151,10 @@ class StudentT(Likelihood):
     """Outputs are locations. Few degrees of freedom `df` make heavy tails, so outliers count little."""
 
     df: float = 4.0
-    scale: float = 1.0
+    scale: float = UNSTATED
     output_units = "targets"
     nuisance_fields = ("scale",)
+    limiting_families: ClassVar = {"df": Gaussian}
 
     def __post_init__(self) -> None:
         require_scalar("df", self.df, positive=True)
@@ -190,7 +195,7 @@ class StudentT(Likelihood):
 class Gamma(Likelihood):
     """Outputs are log means. The variance is mean² / `shape`."""
 
-    shape: float = 1.0
+    shape: float = UNSTATED
     support = "finite numbers above 0"
 
     def __post_init__(self) -> None:

@@ -1,7 +1,7 @@
 """Likelihoods of counts."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.nn import log_sigmoid, sigmoid
 from jax.scipy.special import gammaln
 
 from natgrad.checks import promoted, require_count, require_scalar
-from natgrad.likelihoods.base import Likelihood
+from natgrad.likelihoods.base import UNSTATED, Likelihood
 from natgrad.likelihoods.continuous import Gamma
 from natgrad.likelihoods.numerics import exp_excess, log_rising, relative_entropy, times_log
 
@@ -178,9 +178,10 @@ class Poisson(Likelihood):
 class NegativeBinomial(Likelihood):
     """Outputs are log means. Targets are counts, of variance μ + μ²/`size`. statsmodels' α is 1/`size`."""
 
-    size: float = 1.0
+    size: float = UNSTATED
     support = "counts of at least 0"
     nuisance_fields = ("size",)
+    limiting_families: ClassVar = {"size": Poisson}
 
     def __post_init__(self) -> None:
         require_scalar("size", self.size, positive=True)

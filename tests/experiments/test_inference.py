@@ -32,10 +32,17 @@ def test_laplace(tmp_path):
 
 
 def test_merging(tmp_path):
-    (run,) = merging.study(
-        blobs(0), blobs(1), tmp_path, hidden=(), size=100, steps=2, seeds=1, dampings=(1e3,)
+    """The two data sets light different pixels, so the Fisher can tell which task each weight serves."""
+    rows = np.arange(8)[:, None] < 4
+    digits, clothes = (
+        [(np.kron(x, np.ones((2, 2), np.float32)) * lit, y) for x, y in blobs(seed)]
+        for seed, lit in enumerate([rows, ~rows])
     )
-    np.testing.assert_allclose(run["accuracy"]["Kronecker"], run["accuracy"]["Average"], atol=0.011)
+    options = {"hidden": (), "size": 100, "steps": 1000, "seeds": 1, "dampings": (1e3, 1e-4)}
+    (run,) = merging.study(digits, clothes, tmp_path, **options)
+    accuracy = {name: np.mean(tasks) for name, tasks in run["accuracy"].items()}
+    print(accuracy)
+    assert accuracy["Kronecker"] > accuracy["Average"] + 0.1
     assert (tmp_path / "merging.png").exists()
 
 

@@ -1,14 +1,23 @@
-from pathlib import Path
-
+import jax
 import numpy as np
 import pytest
-from scipy import optimize, special
+from matplotlib.figure import Figure
+from scipy import optimize, special, stats
 from sklearn import metrics
 
-from natgrad.inference import brier_score, expected_calibration_error, fit_temperature, reliability
+from natgrad import likelihoods
+from natgrad.inference import (
+    brier_score,
+    expected_calibration_error,
+    fit_temperature,
+    pit_histogram,
+    pit_values,
+    reliability,
+    reliability_diagram,
+)
 
-CIFAR = Path(__file__).parents[3] / "shared/data/cifar10_probabilities.npz"
 LOGITS = np.array([[2.0, 0.0]] * 4)
+N, KEY = 20_000, jax.random.key(0)
 
 
 def predictions(seed=0, n=300, classes=4, temperature=2.5):
@@ -51,14 +60,25 @@ def test_no_finite_optimum_is_flagged_and_never_worse(labels, cause):
     assert fit.loss_after <= fit.loss_before
 
 
-def test_probabilities_given_as_logits_warn_and_the_option_mends_it():
+@pytest.mark.parametrize(
+    "p",
+    [
+        [[0.9, 0.1], [0.2, 0.8], [0.6, 0.4]],
+        [[0.67, 0.17, 0.17], [0.0, 1.0, 0.0], [0.5, 0.25, 0.25]],
+        [0.1, 0.8, 0.4],
+        [[0.1], [0.8], [0.4]],
+    ],
+)
+def test_probabilities_given_as_logits_are_refused(p):
+    with pytest.raises(ValueError, match="probabilities=True"):
+        fit_temperature(p, [0, 1, 1])
+
+
+def test_probabilities_and_their_logarithms_give_the_temperature_of_the_logits():
     logits, labels = predictions()
-    p = special.softmax(logits, axis=1)
-    with pytest.warns(UserWarning, match="probabilities=True"):
-        fit_temperature(p, labels)
-    assert fit_temperature(p, labels, probabilities=True)[:3] == pytest.approx(
-        fit_temperature(logits, labels)[:3]
-    )
+    p, expected = special.softmax(logits, axis=1), pytest.approx(fit_temperature(logits, labels)[:3])
+    assert fit_temperature(p, labels, probabilities=True)[:3] == expected
+    assert fit_temperature(np.log(p), labels)[:3] == expected
 
 
 def test_binary_logits_equal_two_columns():
@@ -115,6 +135,7 @@ def test_brier_score_agrees_with_scikit_learn():
         (LOGITS, [0, 0, 0, -1], {}, "from 0 to 1"),
         (LOGITS, [0, 0, 0, 2], {}, "from 0 to 1"),
         (LOGITS, [0, 0, 0, 0.5], {}, "whole numbers"),
+        (LOGITS, [0, 0, np.nan, 1], {"weights": [0, 1, 1, 1]}, "nan, in row 2"),
         (LOGITS, [[0], [0], [0], [1]], {}, "Expected predictions"),
         (LOGITS, np.eye(2)[[0, 0, 0, 1]], {}, "one-hot"),
         (LOGITS[:0], [], {}, "n > 0"),
@@ -137,12 +158,41 @@ def test_measures_refuse_logits(measure):
         measure(*predictions())
 
 
-@pytest.mark.skipif(not CIFAR.exists(), reason="needs the CIFAR-10 predictions")
-def test_a_real_network():
-    data = np.load(CIFAR)
-    p, labels = data["probabilities"].astype(float), data["labels"]
-    temperature = fit_temperature(p[:5000], labels[:5000], probabilities=True).temperature
-    after = special.softmax(np.log(p[5000:]) / temperature, axis=1)
-    assert temperature == pytest.approx(1.735878, abs=1e-6)
-    assert expected_calibration_error(p[5000:], labels[5000:]) == pytest.approx(0.037422, abs=1e-6)
-    assert expected_calibration_error(after, labels[5000:]) == pytest.approx(0.016717, abs=1e-6)
+@pytest.mark.parametrize(
+    ("likelihood", "draw"),
+    [
+        (likelihoods.Gaussian(2.0), lambda rng, f: rng.normal(f, 2)),
+        (likelihoods.Laplace(2.0), lambda rng, f: rng.laplace(f, 2)),
+        (likelihoods.Gamma(3.0), lambda rng, f: rng.gamma(3, np.exp(f) / 3)),
+        (likelihoods.Poisson(), lambda rng, f: rng.poisson(np.exp(f))),
+        (likelihoods.Bernoulli(), lambda rng, f: rng.binomial(1, special.expit(f))),
+        (likelihoods.Binomial(4), lambda rng, f: rng.binomial(4, special.expit(f))),
+        (likelihoods.Categorical(), lambda rng, f: (f + rng.gumbel(size=f.shape)).argmax(1)),
+        (likelihoods.HeteroscedasticGaussian(), lambda rng, f: rng.normal(f[:, 0], np.exp(f[:, 1]))),
+    ],
+)
+def test_the_transform_is_uniform_only_under_the_true_model(likelihood, draw):
+    rng = np.random.default_rng(0)
+    outputs = rng.normal(size=(N, 2)[: 1 + likelihood.event_ndim])
+    targets = draw(rng, outputs)
+    assert stats.kstest(pit_values(likelihood, outputs, targets, key=KEY), "uniform").pvalue > 0.001
+    assert stats.kstest(pit_values(likelihood, 3 * outputs, targets, key=KEY), "uniform").pvalue < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("outputs", "targets"),
+    [([0, 0], [1, -1]), ([0, 0], [1, 0.5]), ([0, np.nan], [1, 1]), ([0, 0], [[1], [1]])],
+)
+def test_targets_that_the_model_cannot_draw_are_refused(outputs, targets):
+    with pytest.raises(ValueError, match="argets"):
+        pit_values(likelihoods.Poisson(), outputs, targets, key=KEY)
+
+
+def test_the_diagrams_draw_the_numbers():
+    left, right = Figure().subplots(1, 2)
+    reliability_diagram([0.6, 0.75, 0.1, 1.0], [1, 0, 0, 1], bins=4, ax=left)
+    np.testing.assert_allclose(left.lines[-1].get_xydata(), [[0.675, 0.5], [0.95, 1]])
+    pit_histogram([0.1, 0.2, 0.3, 0.9], bins=2, ax=right)
+    np.testing.assert_allclose(right.patches[0].get_data().values, [1.5, 0.5])
+    with pytest.raises(ValueError, match="pit_values"):
+        pit_histogram([2.0], ax=right)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import optimize
 
@@ -96,8 +97,6 @@ def test_a_stationary_point_that_is_no_maximum_and_a_short_run_are_flagged():
         (StudentT(), [0, 1], [1, 2], {"dispersion": ("size",)}, "a tuple from"),
         (Poisson(), [0, 1], [1, 2], {"weight_kind": "analytic"}, "weight_kind"),
         (Poisson(), [0, 1], [1, 2], {"clusters": [1, 2, 3]}, "one label for each"),
-        (Poisson(), [0, 1], [1, 2], {"clusters": [1, np.nan]}, "no cluster"),
-        (Poisson(), [0, 1], [1, 2], {"clusters": ["a", None]}, "no cluster"),
         (Poisson(), [0, 1], [1, 2], {"clusters": ["a", "a"]}, "one cluster"),
         (Weighted(Poisson(), 2.0), [0, 1], [1, 2], {}, "weighted or smoothed"),
         (from_distribution(print, 0), [0, 1], [1, 2], {}, "no `root`"),
@@ -106,6 +105,28 @@ def test_a_stationary_point_that_is_no_maximum_and_a_short_run_are_flagged():
 def test_bad_data_and_options_are_named(likelihood, x, y, options, message):
     with pytest.raises(ValueError, match=message):
         glm(likelihood, x, y, **options)
+
+
+@pytest.mark.parametrize(
+    "clusters",
+    [
+        ["a", "a", "b", "b", np.nan],
+        ["a", "a", "b", "b", None],
+        ["a", "a", "b", "b", ""],
+        [1, 1, 2, 2, np.nan],
+        np.array(["a", "a", "b", "b", np.nan]),
+        np.array(["2020", "2020", "2021", "2021", "NaT"], "datetime64[Y]"),
+        np.ma.masked_less([1, 1, 2, 2, -1], 0),
+        pd.Series(["a", "a", "b", "b", None], dtype="string"),
+        pd.Series([1, 1, 2, 2, None], dtype="Int64"),
+        pd.Categorical(["a", "a", "b", "b", None]),
+    ],
+)
+def test_a_missing_cluster_is_refused_with_its_row_unless_that_has_no_weight(clusters):
+    data = Poisson(), [0, 1, 0, 1, 2], [1, 2, 2, 5, 7]
+    with pytest.raises(ValueError, match=r"no cluster for row 4 \("):
+        glm(*data, clusters=clusters)
+    assert glm(*data, np.array([1, 1, 1, 1, 0]), clusters=clusters).clusters == 2
 
 
 @pytest.mark.parametrize(
@@ -193,5 +214,7 @@ def test_a_users_wrong_root_is_caught():
 
 def test_an_integer_start_is_named():
     with pytest.warns(UserWarning, match=r"held fixed, not fitted: a\."):
-        fit = fisher_scoring(Model(decay, Gaussian()), {"a": 1, "k": 0.0}, (np.ones(2), np.exp([-2.0, -2.0])))
+        fit = fisher_scoring(
+            Model(decay, Gaussian(1.0)), {"a": 1, "k": 0.0}, (np.ones(2), np.exp([-2.0, -2.0]))
+        )
     close([fit.params["a"], fit.params["k"], fit.standard_errors["a"]], [1, 2, 0])

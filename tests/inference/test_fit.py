@@ -14,7 +14,16 @@ from statsmodels.miscmodels.tmodel import TLinearModel
 
 from natgrad import Batch, Model, fisher_scoring
 from natgrad.inference import likelihood_ratio
-from natgrad.likelihoods import Bernoulli, Binomial, Gamma, Gaussian, NegativeBinomial, Poisson, StudentT
+from natgrad.likelihoods import (
+    Bernoulli,
+    Binomial,
+    Gamma,
+    Gaussian,
+    HeteroscedasticGaussian,
+    NegativeBinomial,
+    Poisson,
+    StudentT,
+)
 from tests.inference.regressions import close, glm, linear, regression
 
 pytestmark = [pytest.mark.float32, pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -168,20 +177,30 @@ def test_gammas_with_pearsons_dispersion_are_compared_by_their_deviances():
 
 
 @pytest.mark.slow
-def test_weights_that_cannot_be_repeats_warn_unless_their_kind_is_given():
+def test_weights_that_cannot_be_repeats_are_variance_weights():
+    with pytest.warns(UserWarning, match="the weights are not whole numbers") as caught:
+        agree(glm(Gaussian(), X, NORMAL, WEIGHTS), sm.WLS(NORMAL, X, WEIGHTS).fit())
+    assert caught[0].filename.endswith("regressions.py")
     exposure = np.ceil(WEIGHTS)
-    for y, weights, cause in [(COUNTS, WEIGHTS, "weights"), (COUNTS / exposure, exposure, "counts")]:
-        with pytest.warns(UserWarning, match=f"the {cause} are not whole numbers") as caught:
-            fit = glm(Poisson(), X, y, weights)
-        assert caught[0].filename.endswith("regressions.py")
-        with warnings.catch_warnings(action="error"):
-            close(fit.sandwich_errors, glm(Poisson(), X, y, weights, weight_kind="frequency").sandwich_errors)
-    with warnings.catch_warnings(action="error"):
-        glm(Poisson(), X, COUNTS, exposure)
-        glm(Gaussian(), X, NORMAL, exposure)
-    rates = glm(Poisson(), X, COUNTS / exposure, exposure, weight_kind="variance")
+    with pytest.warns(UserWarning, match="the counts are not whole numbers"):
+        rates = glm(Poisson(), X, COUNTS / exposure, exposure)
     theirs = sm.GLM(COUNTS, X, sm.families.Poisson(), exposure=exposure).fit(cov_type="HC0", **EXACT)
     close(rates.sandwich_errors, theirs.bse)
+    with warnings.catch_warnings(action="error"):
+        assert glm(Gaussian(), X, NORMAL, exposure).degrees_of_freedom == exposure.sum() - 3
+        assert glm(Gaussian(), X, NORMAL, WEIGHTS, weight_kind="variance").degrees_of_freedom == 37
+    with pytest.raises(ValueError, match="predicts the variance"):
+        fisher_scoring(Model(linear, HeteroscedasticGaussian()), np.zeros((3, 2)), (X, NORMAL, WEIGHTS))
+
+
+@pytest.mark.slow
+def test_a_poisson_lies_on_the_boundary_of_a_negative_binomial():
+    wide = glm(NegativeBinomial(), X, COUNTS)
+    same, fewer = (likelihood_ratio(glm(Poisson(), x, COUNTS), wide) for x in (X, X[:, :2]))
+    close(same.p_value, stats.norm.sf(same.statistic**0.5))
+    close(fewer.p_value, stats.chi2.sf(fewer.statistic, [1, 2]).mean())
+    inside = likelihood_ratio(glm(NegativeBinomial(1.0), X, COUNTS), wide)
+    close(inside.p_value, stats.chi2.sf(inside.statistic, 1))
 
 
 def test_lists_and_narrow_integers_are_taken_in_float64():

@@ -8,7 +8,6 @@ from jax.flatten_util import ravel_pytree
 
 import natgrad
 from natgrad import Batch, Model
-from natgrad.estimation import forms
 from natgrad.likelihoods import Bernoulli, Gaussian
 from natgrad.operators import Diagonal
 from natgrad.tracing.interpreter import equations
@@ -32,7 +31,7 @@ def dense_formula(fisher, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("structure", [*mixed.STRUCTURES, pytest.param("implicit", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("structure", [*mixed.STRUCTURES, "implicit"])
 def test_self_influence_is_the_dense_formula(structure):
     scores = natgrad.self_influence(mixed.MODEL, PARAMS, mixed.fisher(structure), TRAIN, damping=0.01)
     np.testing.assert_allclose(scores, np.diag(dense_formula(mixed.fisher(structure), 0)), rtol=1e-8)
@@ -43,12 +42,6 @@ def test_influence_is_the_dense_formula_on_a_stream():
     fisher, queries = mixed.fisher("ekfac"), [mixed.batch(1), mixed.batch(0)]
     scores = natgrad.influence(mixed.MODEL, PARAMS, fisher, iter([TRAIN] * 3), queries, damping=0.01)
     np.testing.assert_allclose(scores, np.tile(np.vstack([dense_formula(fisher, s) for s in (1, 0)]), 3))
-
-
-@pytest.mark.slow
-def test_chunks_keep_the_order_of_the_rows():
-    values, rows = forms.map_chunks(lambda chunk, rows: (chunk.inputs, rows), Batch(np.arange(7.0)), 10, 3)
-    np.testing.assert_array_equal([values, rows], [range(7), range(10, 17)])
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from scipy import optimize, special, stats
 
 from natgrad import Model, fisher, posterior
-from natgrad.likelihoods import Categorical, Gaussian
+from natgrad.likelihoods import Bernoulli, Categorical, Gaussian
 from natgrad.operators import Diagonal
 from tests import mixed
 from tests.builders import free_promotion
@@ -93,15 +93,83 @@ def test_every_structure_agrees_with_its_dense_matrix(structure):
 
 @pytest.mark.slow
 @pytest.mark.free_promotion  # the test calls the model itself
-def test_class_probabilities_by_probit_and_by_sampling():
+def test_class_probabilities_of_a_network_are_the_monte_carlo_average():
     belief, _, covariance = layered("kfac")
-    logits, variances = np.asarray(mixed.apply(PARAMS, TOKENS)), np.einsum("nkk->nk", covariance)
-    expected = special.softmax(logits / np.sqrt(1 + np.pi / 8 * variances), 1)
-    np.testing.assert_allclose(belief.predict_probabilities(mixed.MODEL, TOKENS), expected)
-    draws = [RNG.multivariate_normal(*pair, 40_000) for pair in zip(logits, covariance, strict=True)]
-    options = {"method": "sampled", "key": jax.random.key(0), "samples": 40_000}
-    sampled = belief.predict_probabilities(mixed.MODEL, TOKENS, **options)
-    np.testing.assert_allclose(sampled, special.softmax(draws, 2).mean(1), atol=0.005)
+    logits = np.asarray(mixed.apply(PARAMS, TOKENS))
+    draws = [RNG.multivariate_normal(*pair, 100_000) for pair in zip(logits, covariance, strict=True)]
+    for options in {}, {"method": "sampled", "key": jax.random.key(1), "samples": 1000}:
+        actual = belief.predict_probabilities(mixed.MODEL, TOKENS, **options)
+        np.testing.assert_allclose(actual, special.softmax(draws, 2).mean(1), atol=0.005)
+
+
+# Each row of the inputs holds the logits, and then their derivative in each parameter.
+LOGITS = Model(lambda w, x: x[..., 0] + x[..., 1:] @ w, Categorical())
+
+
+def standard_normal(size, tau=1.0):
+    return posterior(Diagonal.of(jnp.zeros(size)), jnp.zeros(size), prior_precision=tau)
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("options", [{}, {"method": "probit"}])
+def test_uncertainty_that_the_logits_share_changes_no_probability(options):
+    logits, own = np.array([3.0, 0.0, -1.0, -np.inf, -np.inf]), 0.5 * np.eye(5)
+    x = np.stack([np.column_stack([logits, own, np.full(5, shared)]) for shared in (0, 10, 1e4)])
+    expected = special.softmax(logits + np.random.default_rng(0).normal(size=(100_000, 5)) @ own, 1).mean(0)
+    actual = standard_normal(6).predict_probabilities(LOGITS, x, **options)
+    np.testing.assert_allclose(actual, [expected] * 3, atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.float32
+def test_class_probabilities_hold_for_large_and_correlated_uncertainty_at_each_token():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3, 2, 10, 7)) * np.array([1, 5, 30])[:, None, None, None]
+    draws = x[..., :1] + x[..., 1:] @ rng.normal(size=(6, 50_000))
+    actual = standard_normal(6).predict_probabilities(LOGITS, x)
+    np.testing.assert_allclose(actual, special.softmax(draws, 2).mean(3), atol=0.02)
+
+
+@pytest.mark.slow
+def test_the_probability_of_a_success():
+    model, x = Model(LOGITS.apply, Bernoulli()), np.array([[[2.0, 3.0], [-1.0, 0.0]]])
+    expected = stats.norm(2, 3).expect(special.expit), special.expit(-1)
+    np.testing.assert_allclose(standard_normal(1).predict_probabilities(model, x)[0], expected, atol=1e-3)
+    probit = standard_normal(1).predict_probabilities(model, x, method="probit")
+    np.testing.assert_allclose(probit, special.expit(x[..., 0] / np.sqrt(1 + np.pi / 8 * x[..., 1] ** 2)))
+
+
+@pytest.mark.slow
+def test_class_probabilities_have_a_gradient_in_the_prior():
+    x = np.column_stack([[2.0, 0, -1, 1], np.eye(4)])[None]  # whose covariance has repeated eigenvalues
+
+    @jax.jit
+    def probability(tau):
+        return standard_normal(4, tau).predict_probabilities(LOGITS, x)[0, 0]
+
+    slope = (probability(1 + 1e-3) - probability(1 - 1e-3)) / 2e-3
+    assert jax.grad(probability)(1.0) == pytest.approx(slope, rel=1e-3)
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_draws_around_a_half_precision_weight_keep_their_spread(dtype):
+    belief = posterior(Diagonal.of(jnp.zeros(4000)), jnp.ones(4000, dtype), prior_precision=1e6)
+    draw = belief.sample(jax.random.key(0))
+    assert draw.dtype == np.float32 and np.std(draw) == pytest.approx(1e-3, rel=0.04)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_an_implicit_fisher_predicts_under_jit(x64):
+    @jax.jit
+    def variance(w, x):
+        belief = posterior(fisher(LINEAR, w, (x,), structure="implicit"), w, prior_precision=2.0)
+        return belief.predict(LINEAR, x)[1]
+
+    with jax.enable_x64(x64):
+        actual = variance(np.ones(3), X)
+    expected = np.diag(X @ np.linalg.solve(4 * X.T @ X + 2 * np.eye(3), X.T))
+    np.testing.assert_allclose(actual, expected, rtol=1e-10 if x64 else 1e-4)
 
 
 @pytest.mark.slow
@@ -141,7 +209,6 @@ def test_the_evidence_has_gradients_in_the_prior_and_the_noise(structure):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 @pytest.mark.float32
 @pytest.mark.parametrize("structure", ["dense", "kfac"])

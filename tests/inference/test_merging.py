@@ -20,8 +20,8 @@ def by_definition(points, fishers, damping):
     [
         ["kfac"] * 2,
         ["dense", "kfac"],
-        pytest.param(["ekfac", "diagonal", "kfac"], marks=pytest.mark.slow),
-        pytest.param(["implicit", "diagonal"], marks=pytest.mark.slow),
+        ["ekfac", "diagonal", "kfac"],
+        ["implicit", "diagonal"],
     ],
 )
 def test_it_minimises_the_sum_of_the_penalties(structures):

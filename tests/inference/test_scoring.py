@@ -6,7 +6,7 @@ import statsmodels.api as sm
 from scipy import optimize, special, stats
 
 from natgrad import Batch, Model, fisher_scoring
-from natgrad.inference import objective
+from natgrad.inference.scoring import problem
 from natgrad.likelihoods import (
     Bernoulli,
     Categorical,
@@ -170,7 +170,6 @@ def test_a_nonlinear_model_agrees_with_curve_fit(unit):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_nonlinear_least_absolute_deviations_ignore_outliers():
     x = np.linspace(0, 4, 30)
     y = 3 * np.exp(-0.8 * x) + 50.0 ** np.arange(30) * (np.arange(30) % 7 == 3)
@@ -205,7 +204,6 @@ def test_a_predicted_scale_has_its_closed_form():
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.parametrize(("likelihood", "dispersion"), [(Poisson(), "pearson"), (Laplace(), "ml")])
 def test_weights_repeat_rows_and_zero_hides_them_in_any_chunks(likelihood, dispersion, monkeypatch):
     rng, x, mean = regression()
@@ -213,7 +211,7 @@ def test_weights_repeat_rows_and_zero_hides_them_in_any_chunks(likelihood, dispe
     y += rng.random(40) * isinstance(likelihood, Laplace)
     expected = glm(likelihood, x.repeat(counts, 0), y.repeat(counts), dispersion=dispersion)
     x[counts == 0], y[counts == 0] = np.nan, np.nan
-    monkeypatch.setattr(objective, "CHUNK_ENTRIES", 27)
+    monkeypatch.setattr(problem, "CHUNK_ENTRIES", 27)
     fit = glm(likelihood, x, y, counts, dispersion=dispersion)
     for field in ("params", "covariance", "log_likelihood", "dispersion"):
         close(getattr(fit, field), getattr(expected, field), 1e-7)

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from natgrad.inference import objective
-from natgrad.inference.least_absolute import absolute_hessian
-from natgrad.inference.objective import FitProblem
-from natgrad.inference.sample import Sample
-from natgrad.inference.steps import Point
+from natgrad.inference.scoring.iteration import Point
+from natgrad.inference.scoring.least_absolute import absolute_hessian
+from natgrad.inference.scoring.observations import Observations
+from natgrad.inference.scoring.problem import FitProblem, hessian_and_scores
 
 # In standard errors. Central differences over it err by about its square, which leaves H's signs clear.
 DIFFERENCE_STEP = 1e-4
@@ -21,10 +20,10 @@ class Sandwich(NamedTuple):
     is_maximum: bool
 
 
-def sandwich(sample: Sample, point: Point, basis: np.ndarray) -> Sandwich:
+def sandwich(data: Observations, point: Point, basis: np.ndarray) -> Sandwich:
     """Everything is formed along `basis` [p, k], in which nF is the identity and H is near it."""
-    problem, k = sample.problem, basis.shape[1]
-    hessian, meat = _hessian_and_meat(sample, point.theta, basis)
+    problem, k = data.problem, basis.shape[1]
+    hessian, meat = _hessian_and_meat(data, point.theta, basis)
     if problem.is_absolute:
         hessian = absolute_hessian(problem, point.theta, basis)
     if np.isfinite(hessian).all():
@@ -34,13 +33,15 @@ def sandwich(sample: Sample, point: Point, basis: np.ndarray) -> Sandwich:
     return Sandwich(unknown, problem.is_absolute or _is_positive(_differenced_hessian(problem, point, basis)))
 
 
-def _hessian_and_meat(sample: Sample, theta: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _hessian_and_meat(
+    data: Observations, theta: np.ndarray, basis: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """With G clusters, Σ ggᵀ has the factor G/(G − 1)·(n − 1)/(n − p), as in statsmodels."""
-    size, clusters = basis.shape[1] + len(sample.problem.fields), sample.clusters
-    repeats = sample.counts.reshape(len(sample.counts), -1).max(1)
+    size, clusters = basis.shape[1] + len(data.problem.fields), data.clusters
+    repeats = data.counts.reshape(len(data.counts), -1).max(1)
     hessian, meat, start = np.zeros((size, size)), np.zeros((size, size)), 0
     totals = np.zeros((0 if clusters is None else clusters.max() + 1, size))
-    for more, scores in sample.problem.each(objective.hessian_and_scores, theta, basis):
+    for more, scores in data.problem.each(hessian_and_scores, theta, basis):
         rows = slice(start, start := start + len(scores))
         hessian += more
         if clusters is None:  # a row that stands for m has the score m·g, and adds m·ggᵀ
@@ -49,7 +50,7 @@ def _hessian_and_meat(sample: Sample, theta: np.ndarray, basis: np.ndarray) -> t
         else:
             np.add.at(totals, clusters[rows], scores)
     if clusters is not None:
-        groups, n = len(totals), sample.counts.sum()
+        groups, n = len(totals), data.counts.sum()
         correction = groups / (groups - 1) * (n - 1) / (n - size) if n > size else np.nan
         meat = correction * totals.T @ totals
     return hessian, meat

@@ -9,11 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from natgrad.inference import objective
-from natgrad.inference.iteration import Ending, ScoringRun, maximise
-from natgrad.inference.objective import FitProblem, with_fields
-from natgrad.inference.sample import Sample
-from natgrad.inference.steps import SUM_ROUNDING
+from natgrad.inference.scoring.iteration import SUM_ROUNDING, Ending, ScoringRun, maximise
+from natgrad.inference.scoring.observations import Observations
+from natgrad.inference.scoring.problem import FitProblem, flatten, is_location, outputs, with_fields
 from natgrad.likelihoods import Likelihood
 
 # These four concern the logarithms of the fields.
@@ -23,6 +21,26 @@ FLAT = 1e-6  # a slope and a curvature that leave a standard error of 1,000: the
 MAX_ROUNDS = 200  # of Newton's method, and of its turns with θ; a dozen usually do
 
 
+def default_dispersion(likelihood: Likelihood) -> str:
+    """Hold a variance that was stated, and estimate one that was not, by the estimator that R uses."""
+    if not (unstated := likelihood.unstated_fields):
+        return "fixed"
+    if likelihood.provides("ml_dispersion"):
+        return "ml" if _is_robust(likelihood) else "pearson"
+    if likelihood.nuisance_fields:
+        return "ml"
+    name, field = type(likelihood).__name__, unstated[0]
+    raise ValueError(
+        f"{name} was given no `{field}`, and has no `ml_dispersion` of its own to estimate one. State it, as "
+        f"{name}({field}=1.0), or choose a `dispersion`."
+    )
+
+
+def _is_robust(likelihood: Likelihood) -> bool:
+    """Under a robust loss the score is bounded, so its square does not measure the noise."""
+    return is_location(likelihood) and likelihood.residual_loss != "squared"
+
+
 def fitted_fields(likelihood: Likelihood, dispersion: str | Sequence[str]) -> tuple[str, ...]:
     """The fields that `dispersion` asks to fit beside θ. It raises if the likelihood has no such option."""
     fields = getattr(likelihood, "__dataclass_fields__", {})
@@ -30,9 +48,7 @@ def fitted_fields(likelihood: Likelihood, dispersion: str | Sequence[str]) -> tu
     if likelihood.nuisance_fields and isinstance(dispersion, tuple | list) and {*dispersion} <= {*named}:
         return tuple(dispersion)
     allowed = ["fixed"] + ["ml"] * (likelihood.provides("ml_dispersion") or bool(likelihood.nuisance_fields))
-    # Under a robust loss the score is bounded, so its square does not measure the noise.
-    is_robust = objective.is_location(likelihood) and likelihood.residual_loss != "squared"
-    allowed += ["pearson"] * (likelihood.event_ndim == 0 and not is_robust)
+    allowed += ["pearson"] * (likelihood.event_ndim == 0 and not _is_robust(likelihood))
     if dispersion not in allowed:
         more = f" or a tuple from {named}" if likelihood.nuisance_fields else ""
         raise ValueError(
@@ -48,7 +64,7 @@ def maximise_with_fields(
 
     It leaves the fields in `problem`, and says why, if they have no maximum.
     """
-    theta, steps, was_bounded = objective.flatten(problem.like), 0, True
+    theta, steps, was_bounded = flatten(problem.like), 0, True
     stated = problem.fields = {name: float(getattr(problem.model.likelihood, name)) for name in sorted(names)}
     if "scale" in names:  # a scale far below the residuals would make every row a local maximum
         problem.fields = stated = stated | _best_fields(problem, theta, {"scale": stated["scale"]})[0]
@@ -64,10 +80,15 @@ def maximise_with_fields(
         if not (is_bounded or was_bounded):
             break
         problem.fields, was_bounded = after, is_bounded
+    likelihood = with_fields(problem.model.likelihood, problem.fields)
+    limits = [
+        f" As {name} grows without end, use {limit.__name__}()."
+        for name, limit in likelihood.limiting_families.items()
+        if name in names
+    ]
     return run, (
-        f"the likelihood has no maximum in {' and '.join(names)}, and still rises at "
-        f"{with_fields(problem.model.likelihood, problem.fields)}. Hold that fixed, or use the limit: "
-        "Poisson for a `size` that grows without end, Gaussian for a `df`."
+        f"the likelihood has no maximum in {' and '.join(names)}, and still rises at {likelihood}. State "
+        f"that value and leave out `dispersion`, to hold it fixed.{''.join(limits)}"
     )
 
 
@@ -110,7 +131,7 @@ def _field_derivatives(model: Any, names: tuple[str, ...], logs: Any, f: Any, y:
 def _observed(problem: FitProblem, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The outputs, the targets and the weights of the terms that count."""
     used = problem.weights > 0
-    return problem.stacked(objective.outputs, theta)[used], problem.targets[used], problem.weights[used]
+    return problem.stacked(outputs, theta)[used], problem.targets[used], problem.weights[used]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,28 +153,25 @@ class _Terms(NamedTuple):
     residual: Any  # Pearson's: the score of each output over the root of its information
 
 
-def measure(sample: Sample, theta: np.ndarray, rank: int, dispersion: Any) -> Measures:
-    problem, stated = sample.problem, sample.problem.model.likelihood
+def measure(data: Observations, theta: np.ndarray, rank: int, dispersion: Any) -> Measures:
+    """Pearson's φ is Σ w·(y − μ)²/Var(y) over n − p. An estimated φ is NaN unless n exceeds p."""
+    problem, stated = data.problem, data.problem.model.likelihood
     likelihood, (f, y, w) = with_fields(stated, problem.fields), _observed(problem, theta)
-    counts = sample.counts[problem.weights > 0]
+    counts = data.counts[problem.weights > 0]
     terms = jax.device_get(_terms(problem.model, problem.fields, f, y))
 
     phi, freedom, is_scalable = 1.0, np.inf, stated.provides("ml_dispersion")
     likeliest = stated.ml_dispersion(terms.deviance, counts, w / counts) if is_scalable else 1.0
+    spare = counts.sum() - rank
     if dispersion == "pearson":
-        if (freedom := counts.sum() - rank) <= 0:
-            raise ValueError(
-                f'"pearson" needs more observations than parameters; the weights count {counts.sum():g}. If '
-                'they are inverse variances, pass weight_kind="variance".'
-            )
-        phi = w @ terms.residual**2 / freedom
+        phi, freedom = w @ terms.residual**2 / spare if spare > 0 else np.nan, spare
     elif dispersion == "ml":
-        phi = likeliest
+        phi = likeliest if spare > 0 else np.nan
 
     is_squared = stated.residual_loss == "squared"
     if not is_scalable:
         log_likelihood = w @ terms.log_prob
-    elif phi == 0:
+    elif not phi > 0:  # a perfect fit
         log_likelihood = np.inf
     else:  # as in statsmodels, a Gaussian's is at the likeliest variance even under "pearson"
         at = likeliest if is_squared and dispersion == "pearson" else phi
@@ -163,7 +181,7 @@ def measure(sample: Sample, theta: np.ndarray, rank: int, dispersion: Any) -> Me
         dispersion=float(phi),
         freedom=float(freedom),
         likelihood=likelihood,
-        log_likelihood=float(log_likelihood - sample.log_spreads),
+        log_likelihood=float(log_likelihood - data.log_spreads),
         deviance=float(w @ terms.deviance),
         variance=float(likeliest * stated.scale**2) if is_squared else None,  # type: ignore[attr-defined]
         outputs=f,

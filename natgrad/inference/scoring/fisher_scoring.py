@@ -1,8 +1,4 @@
-"""Fisher scoring: θ ← θ − F⁻¹∇L on the full data, in float64.
-
-`sample` checks the data, `iteration` finds the maximum, `dispersion` and `sandwich` measure it, and this
-module gathers the result and words a failure.
-"""
+"""Fisher scoring: θ ← θ − (nF)⁻¹∇L on all the data, with the covariance φ·(nF)⁻¹ at the maximum."""
 
 import warnings
 from collections.abc import Sequence
@@ -13,19 +9,25 @@ import numpy as np
 
 from natgrad import likelihoods
 from natgrad.checks import require_count
-from natgrad.inference import objective
-from natgrad.inference.dispersion import Measures, fitted_fields, maximise_with_fields, measure
-from natgrad.inference.fit import Fit, Origin
-from natgrad.inference.iteration import Ending, ScoringRun
-from natgrad.inference.labels import listed
-from natgrad.inference.prediction import Predictor
-from natgrad.inference.sample import Sample, read_sample
-from natgrad.inference.sandwich import sandwich
+from natgrad.inference.scoring.dispersion import (
+    Measures,
+    default_dispersion,
+    fitted_fields,
+    maximise_with_fields,
+    measure,
+)
+from natgrad.inference.scoring.fit import Fit, Origin, Predictor
+from natgrad.inference.scoring.iteration import Ending, ScoringRun
+from natgrad.inference.scoring.observations import Observations, read_observations
+from natgrad.inference.scoring.problem import unflatten, with_fields
+from natgrad.inference.scoring.sandwich import sandwich
+from natgrad.inference.scoring.tables import listed
 from natgrad.model import Model
 
 _NO_SANDWICH = (
     " There is no sandwich, because the second derivatives of the loss are not finite in some rows."
 )
+_NO_DISPERSION = " There are no errors, because no observation is left to estimate the variance from."
 
 
 def fisher_scoring(
@@ -33,7 +35,7 @@ def fisher_scoring(
     params: Any,
     batch: Any,
     *,
-    dispersion: Literal["fixed", "ml", "pearson"] | Sequence[str] = "fixed",
+    dispersion: Literal["fixed", "ml", "pearson"] | Sequence[str] | None = None,
     weight_kind: Literal["frequency", "variance"] | None = None,
     clusters: Any = None,
     max_steps: int = 200,
@@ -46,27 +48,34 @@ def fisher_scoring(
         model: It may be nonlinear, and needs one likelihood with a `root`.
         params: The start.
         batch: All the data. The inputs may be a DataFrame, whose column names then label the summary.
-        dispersion: φ is 1 if "fixed", so that the likelihood's own scale holds. "pearson" takes
-            Σ(y − μ)²/Var(y) over n − p. "ml" fits the scale, shape or size by maximum likelihood, and
-            `("scale", "df")` fits both fields of a `StudentT`.
-        weight_kind: A "frequency" weight, the default, counts repeats of a row. A "variance" weight divides
-            the variance of one. With none given, weights on shares of successes are taken as their trials,
-            with a warning. Fractional weights, and weights on fractional counts, warn too.
+        dispersion: By default a scale, shape or size that the likelihood was given holds, as in
+            `Gaussian(2.0)`, and one that was left out is estimated, as in `Gaussian()`. "fixed" takes φ = 1.
+            "pearson" takes Σ(y − μ)²/Var(y) over n − p. "ml" fits the scale, shape or size by maximum
+            likelihood, and `("scale", "df")` fits both fields of a `StudentT`.
+        weight_kind: A "frequency" weight counts repeats of a row. A "variance" weight divides the variance of
+            one. The default is "frequency", unless repeats cannot give the data: where the weights are not
+            whole numbers, or the weighted targets are shares or rates.
         clusters: A label for each row. Rows of one cluster may be dependent, and the sandwich allows for it.
         max_steps: The limit for plain steps, and again for the damped ones that follow if those fail.
     """
     _require_likelihood(model)
-    fields = fitted_fields(model.likelihood, dispersion)
+    method = default_dispersion(model.likelihood) if dispersion is None else dispersion
+    fields = fitted_fields(model.likelihood, method)
     require_count("max_steps", max_steps)
     with jax.enable_x64(True):
-        sample = read_sample(model, params, batch, weight_kind, clusters)
-        run, unbounded = maximise_with_fields(sample.problem, fields, max_steps)
-        sample.audit(run.point.theta)
-        measures = measure(sample, run.point.theta, run.information.rank, dispersion)
+        data = read_observations(model, params, batch, weight_kind, clusters)
+        run, unbounded = maximise_with_fields(data.problem, fields, max_steps)
+        data.audit(run.point.theta)
+        measures = measure(data, run.point.theta, run.information.rank, method)
+        if dispersion == "pearson" and measures.freedom <= 0:
+            raise ValueError(
+                f'"pearson" needs more observations than parameters; there are {data.counts.sum():g}. '
+                'If the weights are inverse variances, pass weight_kind="variance".'
+            )
         if model.likelihood.needs_check:
-            fitted = objective.with_fields(model.likelihood, sample.problem.fields)
+            fitted = with_fields(model.likelihood, data.problem.fields)
             likelihoods.check(fitted, measures.outputs, jax.random.key(0))
-        fit = _fit(model, sample, run, measures, dispersion, unbounded or _failure(sample, run))
+        fit = _fit(model, data, run, measures, method, unbounded or _failure(data, run))
     if not fit.converged:
         warnings.warn(fit.message, RuntimeWarning, stacklevel=2)
     return fit
@@ -92,23 +101,27 @@ def _require_likelihood(model: Any) -> None:
 
 
 def _fit(
-    model: Model, sample: Sample, run: ScoringRun, measures: Measures, dispersion: Any, failure: str
+    model: Model, data: Observations, run: ScoringRun, measures: Measures, dispersion: Any, failure: str
 ) -> Fit:
-    basis, undetermined, fields = run.information.basis, run.information.undetermined, sample.problem.fields
-    robust = sandwich(sample, run.point, basis)
+    basis, undetermined, fields = run.information.basis, run.information.undetermined, data.problem.fields
+    robust = sandwich(data, run.point, basis)
     if not (failure or robust.is_maximum):
         failure = "a saddle or a minimum of the likelihood. Start from other params."
-    shown = np.where(undetermined | undetermined[:, None] | bool(failure), np.nan, 1.0)
-    failure = failure or ("" if run.isolated else _rank_deficiency(sample, run))
-    note = "" if np.isfinite(robust.covariance).all() or sample.problem.is_absolute else _NO_SANDWICH
+    is_saturated = np.isnan(measures.dispersion)
+    shown = np.where(undetermined | undetermined[:, None] | bool(failure) | is_saturated, np.nan, 1.0)
+    failure = failure or ("" if run.isolated else _rank_deficiency(data, run))
+    note = "" if np.isfinite(robust.covariance).all() or data.problem.is_absolute else _NO_SANDWICH
+    note = _NO_DISPERSION if is_saturated else note
 
     stated: Any = model.likelihood
     rank, phi = run.information.rank, measures.dispersion
-    has_scale = dispersion != "fixed" and stated.provides("ml_dispersion")
+    has_scale = "scale" in fields or (dispersion != "fixed" and stated.provides("ml_dispersion"))
+    counted = rank + len(fields.keys() - {"scale"})
+    limits = tuple(stated.limiting_families[name] for name in fields if name in stated.limiting_families)
     is_quasi = dispersion == "pearson" and stated.residual_loss != "squared"
     noise = None if measures.variance is None else phi * stated.scale**2
     return Fit(
-        params=objective.unflatten(run.point.theta, sample.problem.like),
+        params=unflatten(run.point.theta, data.problem.like),
         covariance=shown * phi * (basis @ basis.T),
         sandwich_covariance=shown * robust.covariance,
         log_likelihood=measures.log_likelihood,
@@ -120,24 +133,24 @@ def _fit(
         converged=not failure,
         message=f"Not converged: {failure}" if failure else f"Converged in {run.steps} steps.{note}",
         deviance=measures.deviance,
-        aic=2 * (rank + len(fields) - measures.log_likelihood),
+        aic=2 * (counted - measures.log_likelihood),
         likelihood=measures.likelihood,
-        names=sample.names,
-        clusters=None if sample.clusters is None else int(sample.clusters.max()) + 1,
-        _origin=Origin(sample.digest, rank + len(fields) + has_scale, is_quasi),
-        _predictor=Predictor(model, sample.context, sample.columns, noise),
+        names=data.names,
+        clusters=None if data.clusters is None else int(data.clusters.max()) + 1,
+        _origin=Origin(data.digest, counted + has_scale, is_quasi, limits),
+        _predictor=Predictor(model, data.context, data.columns, noise),
     )
 
 
-def _failure(sample: Sample, run: ScoringRun) -> str:
+def _failure(data: Observations, run: ScoringRun) -> str:
     if run.ending is Ending.OUT_OF_STEPS:
         return f"no maximum within {run.steps} steps. Raise max_steps, or start closer."
     if run.ending is Ending.STUCK:
         return "no step raises the likelihood. Start closer; is the model smooth?"
     if run.ending is Ending.STATIONARY:
         return ""
-    names = listed(np.array(sample.names)[run.running])
-    if sample.problem.model.likelihood.output_units == "targets":
+    names = listed(np.array(data.names)[run.running])
+    if data.problem.model.likelihood.output_units == "targets":
         return (
             f"a plateau. The outputs cease to depend on {names} as the likelihood rises. Start closer, or "
             "simplify the model."
@@ -149,8 +162,8 @@ def _failure(sample: Sample, run: ScoringRun) -> str:
     )
 
 
-def _rank_deficiency(sample: Sample, run: ScoringRun) -> str:
-    likelihood, names = sample.problem.model.likelihood, np.array(sample.names)
+def _rank_deficiency(data: Observations, run: ScoringRun) -> str:
+    likelihood, names = data.problem.model.likelihood, np.array(data.names)
     has_classes = likelihood.has_logits and likelihood.event_ndim > 0
     return (
         f"rank deficiency. F has rank {run.information.rank} of {len(names)}, and the data do not determine "

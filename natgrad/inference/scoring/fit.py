@@ -6,16 +6,34 @@ import pickle
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from natgrad.checks import is_float
-from natgrad.inference import objective
-from natgrad.inference.labels import parameter_names
-from natgrad.inference.prediction import Prediction, Predictor
+from natgrad.checks import is_float, require_choice
+from natgrad.inference.scoring import tables
+from natgrad.inference.scoring.problem import (
+    Arguments,
+    flatten,
+    in_chunks,
+    jacobian,
+    outputs,
+    to_float64,
+    unflatten,
+)
+from natgrad.likelihoods import Gaussian
+from natgrad.model import Batch, Model, as_batch
 
 # Two fits at one maximum differ in log-likelihood by the rounding of a sum, relative to its size.
 LIKELIHOOD_ROUNDING = 1e-9
+
+
+class Prediction(NamedTuple):
+    """A predicted value and the ends of its interval, each with the inputs' rows along the first axis."""
+
+    value: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
 
 
 class Origin(NamedTuple):
@@ -24,6 +42,7 @@ class Origin(NamedTuple):
     data: str  # a digest of the targets and the weights
     parameters: int  # all that were fitted, the dispersion included
     is_quasi: bool  # the log-likelihood is no maximum over the dispersion
+    limits: tuple[type, ...]  # the likelihoods that this one tends to as a fitted field grows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,7 +53,7 @@ class Fit:
         params: The estimate. Integer leaves are as they were given.
         covariance: φ·(nF)⁻¹, [p, p] over the floating-point leaves in `ravel_pytree` order.
         sandwich_covariance: H⁻¹(Σ ggᵀ)H⁻¹, for the observed information H and a row's or a cluster's score g.
-        log_likelihood: Summed over the data, with the likelihood's scale fitted unless that is "fixed".
+        log_likelihood: Summed over the data, at the fitted scale if one was fitted.
         dispersion: φ.
         variance: The mean squared residual under a Gaussian likelihood, else None.
         degrees_of_freedom: Of the intervals' t distribution: n − p for "pearson", else infinite.
@@ -43,7 +62,7 @@ class Fit:
         converged: Whether `params` is an isolated local maximum of the likelihood.
         message: Why not.
         deviance: Twice the log-likelihood by which the fit falls short of a perfect one, at φ = 1.
-        aic: −2·`log_likelihood` + 2k. k counts the parameters and a fitted `size` or `df`.
+        aic: −2·`log_likelihood` + 2k. k counts the parameters and a fitted `size` or `df`, but no scale.
         likelihood: The model's, with whatever was fitted of it: a scale, a shape, a `size` or `df`.
         names: Of the rows of `covariance`.
         clusters: How many there are, if any were given. Then tests and intervals always use the sandwich.
@@ -66,7 +85,7 @@ class Fit:
     names: tuple[str, ...] = ()
     clusters: int | None = None
     _origin: Origin | None = dataclasses.field(default=None, repr=False)
-    _predictor: Predictor | None = dataclasses.field(default=None, repr=False)
+    _predictor: "Predictor | None" = dataclasses.field(default=None, repr=False)
 
     @property
     def standard_errors(self) -> Any:
@@ -91,8 +110,8 @@ class Fit:
     def intervals(self, *, level: float = 0.95, sandwich: bool = False) -> tuple[Any, Any]:
         """The lower and the upper ends of the Wald intervals, each shaped like `params`."""
         half = self._quantile(level) * np.sqrt(np.diag(self._covariance(sandwich)))
-        theta = objective.flatten(self.params)
-        return objective.unflatten(theta - half, self.params), objective.unflatten(theta + half, self.params)
+        theta = flatten(self.params)
+        return unflatten(theta - half, self.params), unflatten(theta + half, self.params)
 
     def predict(
         self,
@@ -118,9 +137,9 @@ class Fit:
     def summary(self, *, level: float = 0.95, sandwich: bool = False) -> str:
         """A table of the estimates, their errors, intervals and p-values. `print(fit)` shows it too."""
         errors = np.sqrt([np.diag(self.covariance), np.diag(self.sandwich_covariance)])
-        ends = map(objective.flatten, self.intervals(level=level, sandwich=sandwich))
-        table = np.column_stack([objective.flatten(self.params), *errors, *ends, self._p_values(sandwich)])
-        names = self.names or parameter_names(self.params)
+        ends = map(flatten, self.intervals(level=level, sandwich=sandwich))
+        table = np.column_stack([flatten(self.params), *errors, *ends, self._p_values(sandwich)])
+        names = self.names or tables.parameter_names(self.params)
         width = max(map(len, names))
         percents = (f"{50 + side * 50 * level:.6g}%" for side in (-1, 1))
         kind = "sandwich" if self._is_robust(sandwich) else "standard"
@@ -178,11 +197,11 @@ class Fit:
 
     def _p_values(self, sandwich: bool) -> np.ndarray:
         with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has errors of 0
-            t = objective.flatten(self.params) / np.sqrt(np.diag(self._covariance(sandwich)))
+            t = flatten(self.params) / np.sqrt(np.diag(self._covariance(sandwich)))
         return 2 * scipy.stats.t.sf(np.abs(t), self._freedom)
 
     def _shaped(self, values: np.ndarray, for_integers: float) -> Any:
-        tree = objective.unflatten(values, self.params)
+        tree = unflatten(values, self.params)
         return jax.tree.map(lambda x: x if is_float(x) else np.full(np.shape(x), for_integers), tree)
 
 
@@ -198,6 +217,8 @@ def likelihood_ratio(small: Fit, large: Fit) -> LikelihoodRatio:
     """Test the model of `small` against that of `large`, which must contain it: 2·(ℓ_large − ℓ_small) ~ χ².
 
     Under `dispersion="pearson"` it is the fall in deviance over the φ of `large`, unless both are Gaussian.
+    Where `small` is a limit of `large`, as a Poisson is of a negative binomial, it lies on a boundary. The
+    statistic is then an equal mixture of χ² with k and with k − 1 degrees of freedom (Self and Liang).
     """
     first, second = small._origin, large._origin
     if first is None or second is None or not (small.converged and large.converged):
@@ -223,4 +244,75 @@ def likelihood_ratio(small: Fit, large: Fit) -> LikelihoodRatio:
             "stopped at a local maximum: start it from the smaller one's estimate."
         )
     statistic = 2 * max(rise, 0.0) / (large.dispersion if second.is_quasi else 1.0)
-    return LikelihoodRatio(statistic, freedom, float(scipy.stats.chi2.sf(statistic, freedom)))
+    p_value = scipy.stats.chi2.sf(statistic, freedom)
+    if isinstance(small.likelihood, second.limits):
+        p_value = (p_value + (scipy.stats.chi2.sf(statistic, freedom - 1) if freedom > 1 else 0)) / 2
+    return LikelihoodRatio(statistic, freedom, float(p_value))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Predictor:
+    """What a fit keeps in order to predict. `noise` is the variance of a Gaussian target, else None."""
+
+    model: Model
+    context: Any
+    columns: tuple[str, ...]
+    noise: float | None
+
+    def __call__(
+        self, params: Any, covariance: np.ndarray, quantile: float, inputs: Any, context: Any, of: str
+    ) -> Prediction:
+        """An interval is formed where the estimate is near normal, and its ends are mapped to the mean."""
+        require_choice("of", of, ("mean", "outputs", "targets"))
+        if of == "targets" and self.noise is None:
+            raise ValueError('of="targets" needs a Gaussian likelihood. For any other, use of="mean".')
+        likelihood = self.model.likelihood
+        if of == "mean" and not likelihood.provides("target_mean"):
+            raise ValueError(f'{likelihood} has no `target_mean`. Give it one, or pass of="outputs".')
+        by_outputs = of != "mean" or likelihood.event_ndim == 0
+        batch = Batch(self._numbers(inputs), context=self.context if context is None else context)
+        with jax.enable_x64(True):
+            model = self.model if by_outputs else Model(_Means(self.model), Gaussian())
+            value, variance = _linearised(model, params, covariance, to_float64(as_batch(batch)))
+            half = quantile * np.sqrt(variance + (self.noise if of == "targets" else 0))
+            ends = np.array([value, value - half, value + half])
+            if of == "mean" and by_outputs:
+                ends = np.array([likelihood.target_mean(jnp.asarray(end)) for end in ends])
+            elif of == "mean" and likelihood.has_logits:
+                ends = scipy.special.expit(ends)
+        return Prediction(ends[0], ends[1:].min(0), ends[1:].max(0))
+
+    def _numbers(self, inputs: Any) -> Any:
+        """A table's columns are taken by name, in the order of the fit."""
+        given = tables.columns_of(inputs)
+        if given and self.columns and given != self.columns:
+            if missing := [name for name in self.columns if name not in given]:
+                raise ValueError(f"The inputs lack columns that the fit had: {tables.listed(missing)}.")
+            inputs = inputs[[inputs.columns[given.index(name)] for name in self.columns]]
+        return tables.as_numbers("inputs", inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Means:
+    """The mean where several outputs make one. A class's probability is given as its log odds."""
+
+    model: Model
+
+    def __call__(self, params: Any, inputs: Any, context: Any = None) -> jax.Array:
+        f, likelihood = self.model.outputs(params, Batch(inputs, context=context)), self.model.likelihood
+        if not likelihood.has_logits:
+            return likelihood.target_mean(f)
+        own = jnp.broadcast_to(jnp.eye(f.shape[-1], dtype=bool), (*f.shape, f.shape[-1]))
+        others = jnp.where(own, -jnp.inf, f[..., None, :])
+        return f - jax.nn.logsumexp(others, -1)
+
+
+def _linearised(model: Model, params: Any, covariance: np.ndarray, batch: Batch) -> tuple[Any, Any]:
+    """The outputs, and their variance diag(J·Σ·Jᵀ)."""
+    at = Arguments(flatten(params), params, {})
+    values, variances = [], []
+    for chunk in in_chunks(batch, jax.eval_shape(model.outputs, params, batch).shape, len(covariance)):
+        slopes = np.asarray(jacobian(model, chunk, at))
+        values.append(outputs(model, chunk, at))
+        variances.append(np.maximum((slopes @ covariance * slopes).sum(-1), 0))
+    return np.concatenate(values), np.concatenate(variances)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from natgrad.inference import objective
+from natgrad.inference.scoring.problem import FitProblem, outputs, root_rows
 
 OUTLIER = 1e3  # times the size of the data: far enough out that no step of the fit changes its sign
 # The interior-point method aims at a tenth of its gap, and stops 5% short of the boundary.
@@ -14,21 +14,23 @@ CENTRING, MARGIN, MAX_ROUNDS = 0.1, 1.05, 300
 ROUNDING = 1e-16
 
 
-def absolute_step(problem: Any, theta: np.ndarray, basis: np.ndarray) -> tuple[Any, float, float, Callable]:
+def absolute_step(
+    problem: FitProblem, theta: np.ndarray, basis: np.ndarray
+) -> tuple[Any, float, float, Callable]:
     """The best step for the linearised model, the fall of L it promises, L, and the true fall to any θ.
 
     An outlier counts by its sign alone, so all four clip it: a huge one would round the other rows away.
     """
     used = problem.weights > 0
     w, y = problem.weights[used] / problem.model.likelihood.scale, problem.targets[used]
-    f = problem.stacked(objective.outputs, theta)[used]
+    f = problem.stacked(outputs, theta)[used]
     limit = OUTLIER * (np.abs(f) + (np.median(np.abs(y[y != 0])) if y.any() else 0))
     r = w * np.clip(y - f, -limit, limit)
-    x = np.sqrt(problem.weights[used, None]) * problem.stacked(objective.rows, theta)[used.ravel()] @ basis
+    x = np.sqrt(problem.weights[used, None]) * problem.stacked(root_rows, theta)[used.ravel()] @ basis
     beta = _least_absolute(x, r)
 
     def fall(trial: np.ndarray) -> float:
-        return np.sum(np.abs(r) - np.abs(r - w * (problem.stacked(objective.outputs, trial)[used] - f)))
+        return np.sum(np.abs(r) - np.abs(r - w * (problem.stacked(outputs, trial)[used] - f)))
 
     return basis @ beta, np.sum(np.abs(r) - np.abs(r - x @ beta)), np.abs(r).sum(), fall
 
@@ -60,13 +62,13 @@ def _least_absolute(x: np.ndarray, r: np.ndarray) -> np.ndarray:
     return beta
 
 
-def absolute_hessian(problem: Any, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
+def absolute_hessian(problem: FitProblem, theta: np.ndarray, basis: np.ndarray) -> np.ndarray:
     """∇²L along `basis`, with the second derivative of |z| smoothed by a normal kernel (Powell).
 
     The kernel has Silverman's width, 0.9·σ·n^(−1/5), with σ from the median absolute residual.
     """
     used = problem.weights > 0
-    w, rows = problem.weights[used], problem.stacked(objective.rows, theta)[used.ravel()] @ basis
-    z = (problem.targets - problem.stacked(objective.outputs, theta))[used] / problem.model.likelihood.scale
+    w, rows = problem.weights[used], problem.stacked(root_rows, theta)[used.ravel()] @ basis
+    z = (problem.targets - problem.stacked(outputs, theta))[used] / problem.model.likelihood.scale
     spread = np.quantile(np.abs(z), 0.5, weights=w, method="inverted_cdf") / scipy.stats.norm.ppf(0.75)
     return rows.T * 2 * scipy.stats.norm.pdf(z, scale=0.9 * (spread or np.nan) * w.sum() ** -0.2) @ rows

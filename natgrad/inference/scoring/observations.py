@@ -11,17 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from natgrad.checks import require_choice
 from natgrad.estimation.audit import Audit
 from natgrad.estimation.examples import Examples
-from natgrad.inference import labels, objective, tables
-from natgrad.inference.objective import FitProblem, Place, flatten, to_float64
-from natgrad.inference.weights import kind_of_weights
+from natgrad.inference.scoring import tables
+from natgrad.inference.scoring.problem import Arguments, FitProblem, flatten, jacobian, to_float64, unflatten
+from natgrad.likelihoods import Likelihood
 from natgrad.model import Batch, Model, as_batch, expand, keep
 
 MAX_PARAMETERS = 10_000
+# What a missing label prints as. numpy turns a NaN among strings into the text "nan".
+_MISSING_LABELS = {"", "nan", "NaT", "<NA>"}
+_USERS_FRAME = 4  # above a function of this module, `read_observations` and `fisher_scoring`
 
 
-class Sample(NamedTuple):
+class Observations(NamedTuple):
     """What a fit works on.
 
     Attributes:
@@ -47,7 +51,9 @@ class Sample(NamedTuple):
     audit: Callable[[np.ndarray], None]
 
 
-def read_sample(model: Model, params: Any, data: Any, weight_kind: str | None, clusters: Any) -> Sample:
+def read_observations(
+    model: Model, params: Any, data: Any, weight_kind: str | None, clusters: Any
+) -> Observations:
     like = _start(params)
     columns: tuple[str, ...] = ()
     if isinstance(data, tuple | list) and data:
@@ -60,7 +66,7 @@ def read_sample(model: Model, params: Any, data: Any, weight_kind: str | None, c
     audit = partial(_audit, model, like, batch)
     audit(flatten(like))
     weights = np.ones(len(given.targets)) if given.weights is None else np.asarray(given.weights, float)
-    weight_kind = kind_of_weights(weight_kind, model.likelihood, given.targets, weights)
+    weight_kind = _weight_kind(weight_kind, model.likelihood, given.targets, weights)
 
     if weight_kind == "variance" and model.likelihood.output_units == "targets":
         standardised = Model(_Standardised(model), model.likelihood)
@@ -78,12 +84,12 @@ def read_sample(model: Model, params: Any, data: Any, weight_kind: str | None, c
     used: Any = weights.reshape(len(weights), -1).any(1)
     found = _coefficient_columns(model, like, given, used, columns) if columns else []
     observed = np.asarray(given.targets, float)[weights > 0], weights[weights > 0], counts[counts > 0]
-    return Sample(
+    return Observations(
         problem,
         counts,
         log_spreads,
         None if clusters is None else _numbered(clusters, used),
-        labels.parameter_names(like, found),
+        tables.parameter_names(like, found),
         columns,
         given.context,
         hashlib.sha256(b"".join(x.tobytes() for x in observed)).hexdigest(),
@@ -100,14 +106,52 @@ def _start(params: Any) -> Any:
         )
     leaves = jax.tree.leaves_with_path(like)
     if fixed := [
-        labels.leaf_name(path) for path, x in leaves if jnp.issubdtype(jnp.result_type(x), np.integer)
+        tables.leaf_name(path) for path, x in leaves if jnp.issubdtype(jnp.result_type(x), np.integer)
     ]:
         warnings.warn(
-            f"Integers in params are held fixed, not fitted: {labels.listed(fixed)}. To fit them, start from "
+            f"Integers in params are held fixed, not fitted: {tables.listed(fixed)}. To fit them, start from "
             "floats, as 0.0. To keep them fixed without this warning, pass them as the batch's context.",
-            stacklevel=4,
+            stacklevel=_USERS_FRAME,
         )
     return like
+
+
+def _weight_kind(stated: str | None, likelihood: Likelihood, targets: Any, weights: np.ndarray) -> str:
+    """The `stated` kind. Without one, weights count repeats unless repeated rows cannot give these data."""
+    kind = stated or "frequency"
+    require_choice("weight_kind", kind, ("frequency", "variance"))
+    reason = "" if stated else _why_not_repeats(likelihood, targets, weights)
+    if (reason or kind == "variance") and likelihood.output_units == "mixed":
+        raise ValueError(
+            f"Under {likelihood} the model predicts the variance, so put variance weights into that "
+            'prediction. If the weights count repeated rows, pass weight_kind="frequency".'
+        )
+    if not reason:
+        return kind
+    warnings.warn(
+        f"Each weight is taken as an inverse variance, such as an exposure or a number of trials, because "
+        f'{reason}. Say so with weight_kind="variance", or pass "frequency" if it counts repeats of its row.',
+        stacklevel=_USERS_FRAME,
+    )
+    return "variance"
+
+
+def _why_not_repeats(likelihood: Likelihood, targets: Any, weights: np.ndarray) -> str:
+    weighted = np.asarray(targets, float)[(weights != 0) & (weights != 1)]
+    takes_shares = likelihood.has_logits and likelihood.target_ndim == likelihood.event_ndim
+    if takes_shares and ((weighted > 0) & (weighted < 1)).any():
+        return "the targets are shares"
+    if (weights % 1).any():
+        return "the weights are not whole numbers"
+    return "the counts are not whole numbers" if (weighted % 1).any() and _is_of_counts(likelihood) else ""
+
+
+def _is_of_counts(likelihood: Likelihood) -> bool:
+    """Whether a target is one number, with a probability of its own."""
+    if likelihood.event_ndim or likelihood.target_ndim or not likelihood.provides("target_cdf"):
+        return False
+    _, mass = likelihood.target_cdf(np.zeros(1), np.ones(1))
+    return mass is not None
 
 
 def _require_finite_loss(model: Model, like: Any, batch: Batch) -> None:
@@ -122,7 +166,7 @@ def _require_finite_loss(model: Model, like: Any, batch: Batch) -> None:
 
 def _audit(model: Model, like: Any, batch: Batch, theta: np.ndarray) -> None:
     """It runs again at the estimate, because parameters that start at 0 can hide a coupling."""
-    params = objective.unflatten(theta, like)
+    params = unflatten(theta, like)
     if any(Audit(model, params).faults(batch).values()) or _draws_noise.eval_shape(model, params, batch):
         raise ValueError(
             "The model couples its examples or draws noise, as BatchNorm and dropout do in training mode. "
@@ -151,31 +195,32 @@ def _coefficient_columns(
     model: Model, like: Any, batch: Batch, used: np.ndarray, columns: tuple[str, ...]
 ) -> list[str | None]:
     # Beside the start, since a parameter that is 0 can hide another.
-    at = Place(flatten(like) + (flatten(like) == 0), like, {})
+    at = Arguments(flatten(like) + (flatten(like) == 0), like, {})
 
     def sensitivity(rows: np.ndarray) -> np.ndarray:
-        jacobian = objective.jacobian(model, Batch(rows, context=batch.context), at)
-        return np.abs(jacobian).reshape(len(rows), -1, at.theta.size).sum(1)
+        slopes = jacobian(model, Batch(rows, context=batch.context), at)
+        return np.abs(slopes).reshape(len(rows), -1, at.theta.size).sum(1)
 
-    return labels.coefficient_columns(columns, batch.inputs[used], sensitivity)
+    return tables.coefficient_columns(columns, batch.inputs[used], sensitivity)
 
 
 def _numbered(clusters: Any, used: np.ndarray) -> np.ndarray:
     """Numbers from 0 for the labels of the rows that count. The others, whose scores are zero, get 0."""
-    clusters = np.asarray(clusters)
+    clusters = np.ma.asarray(clusters, object)
     if clusters.shape != used.shape:
         raise ValueError(f"clusters must hold one label for each of {len(used)} rows; got {clusters.shape}.")
-    try:
-        names, inverse = np.unique(clusters[used], return_inverse=True)
-        missing = (names != names).any()
-    except TypeError:  # None or NaN among text
-        missing = True
-    if missing:
-        raise ValueError("Some rows have no cluster. Give each a label of one type, or weight 0.")
-    if len(names) < 2:
+    labels = clusters[used].tolist()  # with None for a masked one
+    missing = [label is None or str(label).strip() in _MISSING_LABELS for label in labels]
+    if any(missing):
+        raise ValueError(
+            f"There is no cluster for row {tables.listed(np.flatnonzero(used)[missing])} (counted from 0). "
+            "Give each row a label, or weight 0."
+        )
+    number_of = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+    if len(number_of) < 2:
         raise ValueError(
             "All rows are in one cluster, but clustered errors compare several, and need dozens."
         )
     numbers = np.zeros(len(used), int)
-    numbers[used] = inverse
+    numbers[used] = [number_of[label] for label in labels]
     return numbers

@@ -16,11 +16,18 @@ import numpy as np
 from natgrad.checks import is_float
 from natgrad.estimation.estimators import output_product, weighted_root
 from natgrad.estimation.examples import Examples
-from natgrad.inference.labels import listed
+from natgrad.inference.scoring.tables import listed
 from natgrad.model import Batch, Model, information_weights, keep, map_rows, masked, row_count
 from natgrad.tracing.derivatives import linearize
 
 CHUNK_ENTRIES = 2**18  # of a chunk's Jacobian, which then stays in the processor's cache
+# Forming RᵀR squares the condition. Past this one, fewer than ten digits are left, so R itself is factored.
+MAX_CONDITION = 1e6
+# A singular value this far below the largest is rounding: some 1e5 times float64's, to allow for long sums.
+RANK_TOLERANCE = 1e-11
+# A parameter is undetermined if its part in a null vector exceeds this over the least singular value.
+NULL_TOLERANCE = 1e-12
+
 _kernel = partial(jax.jit, static_argnums=0)
 _masked = jax.jit(partial(masked, separate=True))
 
@@ -43,8 +50,8 @@ def unflatten(theta: Any, like: Any) -> Any:
     return jax.tree.unflatten(tree, leaves)
 
 
-class Place(NamedTuple):
-    """Where a kernel works: θ, the params that give it a shape, and the likelihood's fitted fields."""
+class Arguments(NamedTuple):
+    """A kernel's arguments: θ, the params that give it a shape, and the likelihood's fitted fields."""
 
     theta: Any
     like: Any
@@ -83,7 +90,7 @@ class FitProblem:
         self._terms, self._total_weight = np.count_nonzero(self.weights), self.weights.sum()
 
     def each(self, kernel: Callable, theta: np.ndarray, *rest: Any) -> Iterator[Any]:
-        fixed = jax.device_put((Place(theta, self.like, self.fields), *rest))
+        fixed = jax.device_put((Arguments(theta, self.like, self.fields), *rest))
         return (jax.device_get(kernel(self.model, chunk, *fixed)) for chunk in self.chunks)
 
     def total(self, kernel: Callable, theta: np.ndarray, *rest: Any) -> Any:
@@ -97,7 +104,7 @@ class FitProblem:
         return (2 * loss if is_location(self.model.likelihood) else self._total_weight) / self._terms
 
     def require_derivatives(self, theta: np.ndarray) -> None:
-        finite = np.isfinite(self.stacked(rows, theta).reshape(len(self.weights), -1)).all(1)
+        finite = np.isfinite(self.stacked(root_rows, theta).reshape(len(self.weights), -1)).all(1)
         if not finite.all():
             raise ValueError(
                 f"The model's derivatives are not finite in rows {listed(np.flatnonzero(~finite))} (counted "
@@ -116,12 +123,12 @@ def with_fields(likelihood: Any, fields: dict[str, Any]) -> Any:
 
 
 @_kernel
-def outputs(model: Model, chunk: Batch, at: Place) -> jax.Array:
+def outputs(model: Model, chunk: Batch, at: Arguments) -> jax.Array:
     return model.outputs(unflatten(at.theta, at.like), chunk)
 
 
 def _losses(model: Model, chunk: Any, f: Any, fields: dict, *, from_perfect: bool = False) -> jax.Array:
-    """Each row's share of L. Measured `from_perfect`, it has no constant to drown it if the unit is small."""
+    """Each row's share of L. Measured `from_perfect`, it has no constant to round it away."""
     f, likelihood = keep(f, chunk.weights), with_fields(model.likelihood, fields)
     targets = keep(chunk.targets, chunk.weights)
     terms = likelihood.unit_deviance(f, targets) / 2 if from_perfect else -likelihood.log_prob(f, targets)
@@ -129,7 +136,7 @@ def _losses(model: Model, chunk: Any, f: Any, fields: dict, *, from_perfect: boo
 
 
 @_kernel
-def loss_and_gradient(model: Model, chunk: Batch, at: Place) -> tuple[jax.Array, jax.Array]:
+def loss_and_gradient(model: Model, chunk: Batch, at: Arguments) -> tuple[jax.Array, jax.Array]:
     def loss(theta: jax.Array) -> jax.Array:
         f = outputs(model, chunk, at._replace(theta=theta))
         return _losses(model, chunk, f, at.fields, from_perfect=is_location(model.likelihood)).sum()
@@ -138,13 +145,15 @@ def loss_and_gradient(model: Model, chunk: Batch, at: Place) -> tuple[jax.Array,
 
 
 @_kernel
-def jacobian(model: Model, chunk: Batch, at: Place) -> jax.Array:
+def jacobian(model: Model, chunk: Batch, at: Arguments) -> jax.Array:
     """J [rows, …, p]."""
     f, pull = _per_example(model, chunk, at)
     return jnp.moveaxis(jax.vmap(pull)(_units(f)), 0, 1).reshape(*f.shape, -1)
 
 
-def _per_example(model: Model, chunk: Batch, at: Place) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+def _per_example(
+    model: Model, chunk: Batch, at: Arguments
+) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
     """The outputs, and the map from their cotangent to each row's gradient [rows, p]."""
     examples, n = Examples(model, unflatten(at.theta, at.like), chunk), row_count(chunk)
     f, pull, _ = examples.backward([], chunk, jnp.arange(n, dtype=jnp.int32))
@@ -166,7 +175,7 @@ def _units(f: jax.Array) -> jax.Array:
 
 
 @_kernel
-def rows(model: Model, chunk: Batch, at: Place) -> jax.Array:
+def root_rows(model: Model, chunk: Batch, at: Arguments) -> jax.Array:
     """R [outputs of the chunk, p]."""
     likelihood, (f, pull) = with_fields(model.likelihood, at.fields), _per_example(model, chunk, at)
     weights = information_weights(likelihood, f, chunk)
@@ -175,13 +184,14 @@ def rows(model: Model, chunk: Batch, at: Place) -> jax.Array:
 
 
 @_kernel
-def information(model: Model, chunk: Batch, at: Place) -> jax.Array:
-    r = rows(model, chunk, at)
+def information_matrix(model: Model, chunk: Batch, at: Arguments) -> jax.Array:
+    """RᵀR [p, p]."""
+    r = root_rows(model, chunk, at)
     return r.T @ r
 
 
 @_kernel
-def bend(model: Model, chunk: Batch, at: Place, step: Any) -> jax.Array:
+def output_curvature(model: Model, chunk: Batch, at: Arguments, step: Any) -> jax.Array:
     """Σ w·Jᵀ·S·Sᵀ·f″, where f″ is the second derivative of the outputs along `step`."""
     likelihood = with_fields(model.likelihood, at.fields)
 
@@ -194,7 +204,7 @@ def bend(model: Model, chunk: Batch, at: Place, step: Any) -> jax.Array:
 
 
 @_kernel
-def hessian_and_scores(model: Model, chunk: Any, at: Place, basis: Any) -> tuple[jax.Array, jax.Array]:
+def hessian_and_scores(model: Model, chunk: Any, at: Arguments, basis: Any) -> tuple[jax.Array, jax.Array]:
     """∇²L and each row's share of ∇L, along `basis` [p, k] and then the logarithm of each fitted field."""
     k = basis.shape[1]
 
@@ -212,3 +222,42 @@ def hessian_and_scores(model: Model, chunk: Any, at: Place, basis: Any) -> tuple
         by_fields = jax.jacfwd(lambda u: _losses(model, chunk, f, fields(jnp.pad(u, (k, 0)))))(origin[k:])
         scores = jnp.hstack([scores, by_fields])
     return jax.hessian(along)(origin), scores
+
+
+class Information(NamedTuple):
+    """nF = rootᵀ·root, whose inverse is basis·basisᵀ but for the `undetermined` parameters."""
+
+    root: np.ndarray  # [p, p]
+    basis: np.ndarray  # [p, rank]
+    undetermined: np.ndarray  # [p]
+
+    @property
+    def rank(self) -> int:
+        return self.basis.shape[1]
+
+    @property
+    def scales(self) -> np.ndarray:
+        """√diag(nF)."""
+        return np.linalg.norm(self.root, axis=0)
+
+
+def information_at(problem: FitProblem, theta: np.ndarray) -> Information | None:
+    """nF, factored so that units affect neither its rank nor its accuracy. None if it is not finite."""
+    matrix = problem.total(information_matrix, theta)
+    if not np.isfinite(matrix).all():
+        return None
+    scale = np.sqrt(np.where(np.diag(matrix) > 0, np.diag(matrix), 1))
+    values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
+    singular = np.sqrt(np.abs(values))
+    if MAX_CONDITION * values[0] <= values[-1]:
+        triangle = np.zeros_like(matrix)
+        for rows in problem.each(root_rows, theta):
+            triangle = np.linalg.qr(np.vstack([triangle, rows / scale]), mode="r")
+        vectors, singular, _ = np.linalg.svd(triangle.T)
+    kept = singular > RANK_TOLERANCE * singular.max()
+    null_part = np.linalg.norm(vectors[:, ~kept], axis=1)
+    return Information(
+        root=(vectors * singular).T * scale,
+        basis=vectors[:, kept] / singular[kept] / scale[:, None],
+        undetermined=null_part > NULL_TOLERANCE / singular[kept].min(initial=1),
+    )
