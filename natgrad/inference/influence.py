@@ -16,10 +16,10 @@ from jax import Array
 from natgrad.checks import NotFinite, PyTree, Scalar, all_finite, guard, known, require_scalar
 from natgrad.estimation.audit import Audit
 from natgrad.estimation.chunks import default_chunk_size, slabs
-from natgrad.estimation.examples import Examples
+from natgrad.estimation.examples import PerExample
 from natgrad.estimation.forms import COUPLED_ROWS, Forms, map_chunks
 from natgrad.estimation.inverse import Inverse, inverse
-from natgrad.estimation.reading import batches
+from natgrad.estimation.reading import retraced_batches
 from natgrad.likelihoods import Gaussian
 from natgrad.memory import require_room
 from natgrad.model import (
@@ -29,15 +29,15 @@ from natgrad.model import (
     counted_rows,
     data_faults,
     expand,
-    keep,
     masked,
     parts_of,
     row_count,
+    zero_masked,
 )
 from natgrad.operators import Operator, Solver
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Leaves, working_dtype
-from natgrad.sharding import automatically
+from natgrad.sharding import auto_sharded
 from natgrad.tracing.derivatives import linearize
 
 _NOT_FINITE = NotFinite(
@@ -99,7 +99,7 @@ def _damped_inverse(fisher: Operator, damping: Scalar) -> Inverse:
     return inverse(fisher, [damping] * len(fisher.space.paths))
 
 
-def _squared_lengths(examples: Examples, batch: Batch, first_row: Array, damped: Inverse) -> Array:
+def _squared_lengths(examples: PerExample, batch: Batch, first_row: Array, damped: Inverse) -> Array:
     forms = Forms(examples, damped)
 
     def of(chunk: Batch, rows: Array) -> Array:
@@ -109,7 +109,7 @@ def _squared_lengths(examples: Examples, batch: Batch, first_row: Array, damped:
     return map_chunks(of, batch, first_row, forms.chunk_size(1))
 
 
-def _solved_gradients(examples: Examples, batch: Batch, first_row: Array, solver: Solver) -> Leaves:
+def _solved_gradients(examples: PerExample, batch: Batch, first_row: Array, solver: Solver) -> Leaves:
     """(F + damping·I)⁻¹∇ℓ for each row."""
     space = examples.space
 
@@ -123,7 +123,7 @@ def _solved_gradients(examples: Examples, batch: Batch, first_row: Array, solver
     return map_chunks(of, batch, first_row, default_chunk_size(examples, space.size))
 
 
-def _slopes(examples: Examples, batch: Batch, first_row: Array, directions: dict[_Path, Leaves]) -> Any:
+def _slopes(examples: PerExample, batch: Batch, first_row: Array, directions: dict[_Path, Leaves]) -> Any:
     """∇ℓ_tᵀv for each row t and direction v, by forward products, which build no gradient."""
 
     def of(chunk: Batch, rows: Array) -> dict[_Path, Array]:
@@ -150,9 +150,11 @@ class _Losses:
         batch, shares = Batch(*fields)._replace(context=context), []
         outputs = jax.tree.leaves(self.model.outputs(params, batch))
         for (_, part, own), f in zip(parts_of(self.model, batch), outputs, strict=True):
-            terms = -part.likelihood.log_prob(keep(f, own.weights), keep(own.targets, own.weights))
+            terms = -part.likelihood.log_prob(
+                zero_masked(f, own.weights), zero_masked(own.targets, own.weights)
+            )
             if own.weights is not None:
-                terms = expand(own.weights, terms).astype(terms.dtype) * keep(terms, own.weights)
+                terms = expand(own.weights, terms).astype(terms.dtype) * zero_masked(terms, own.weights)
             shares.append(terms.reshape(len(terms), -1).sum(1))
         return jnp.asarray(sum(shares))
 
@@ -168,9 +170,9 @@ def _read(model: Objective, params: PyTree, data: Any) -> Iterator[tuple[_Path, 
     """The rows of each term, checked and audited, in pieces that fit the device."""
     audits: dict[str, Audit] = {}
     seen: Counter[_Path] = Counter()
-    for batch in batches(model, data):
+    for current, batch in retraced_batches(model, params, data):
         validity = jnp.float32(1)
-        for name, part, own in parts_of(model, batch):
+        for name, part, own in parts_of(current, batch):
             if own.targets is None:
                 raise ValueError(f"Influence needs targets{name}: pass Batch(inputs, targets).")
             audit = audits.setdefault(name, Audit(part, params))
@@ -178,7 +180,7 @@ def _read(model: Objective, params: PyTree, data: Any) -> Iterator[tuple[_Path, 
             if any(map(known, (coupling := audit.faults(own)).values())):
                 raise ValueError(COUPLED_ROWS)
             validity = guard(validity, coupling)
-        for path, term, own in _terms(model, batch):
+        for path, term, own in _terms(current, batch):
             for slab in slabs(own):
                 yield path, _Slab(term, slab, seen[path], validity)
                 seen[path] += row_count(slab)
@@ -186,7 +188,7 @@ def _read(model: Objective, params: PyTree, data: Any) -> Iterator[tuple[_Path, 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _data_faults(name: str, model: Model, params: PyTree, batch: Batch) -> dict[str, Array]:
-    return automatically(
+    return auto_sharded(
         lambda p, b: data_faults(model.likelihood, model.outputs(p, b), b, name), params, batch
     )
 
@@ -205,14 +207,14 @@ def _on_slab(work: Callable, params: PyTree, slab: _Slab, operand: Any) -> Any:
         counted = _any_weight(slab.model, slab.batch)
         inputs = masked(Batch(inputs, weights=counted), separate=True).inputs
         batch = Batch((inputs, targets, weights), context=context)
-        examples = Examples(Model(_Losses(slab.model), Gaussian()), params, batch)
+        examples = PerExample(Model(_Losses(slab.model), Gaussian()), params, batch)
         rows = counted_rows(Batch(inputs, weights=counted))
         return jax.tree.map(
-            lambda x: slab.validity.astype(x.dtype) * keep(x, rows),
+            lambda x: slab.validity.astype(x.dtype) * zero_masked(x, rows),
             work(examples, batch, slab.first_row, operand),
         )
 
-    return automatically(run, params, slab, operand)
+    return auto_sharded(run, params, slab, operand)
 
 
 def _any_weight(model: Model, batch: Batch) -> Array | None:

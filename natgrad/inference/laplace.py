@@ -52,12 +52,18 @@ def posterior(
         prior_precision: τ: one number, or a pytree like `params` in which a number may stand for a subtree.
             A subtree that has None stays fixed at θ*, as the body does in a last-layer posterior.
         prior_mean: μ: one number, or a pytree such as pretrained parameters.
-        count: n, if F came from part of the data. It is `fisher.count` otherwise.
+        count: n, if F came from part of the data or is a sum. It is `fisher.count` otherwise.
     """
     if not isinstance(fisher, Operator) or isinstance(fisher, Sum):
         raise TypeError(
             'The posterior needs one "dense", "implicit", "diagonal", "kfac" or "ekfac" Fisher; got '
             f"{fisher!r}. For data in parts, give `natgrad.fisher` the list of them."
+        )
+    if fisher.is_sum and count is None:
+        raise ValueError(
+            "This Fisher is a sum of several means, so its count does not tell the information in the data. "
+            "Give `natgrad.fisher` the list of the parts, or pass the count n for which n·F is that "
+            "information: count=1 for sum(F.count * F for F in parts)."
         )
     count = fisher.count if count is None else count
     require_scalar("count", count, positive=True)

@@ -2,22 +2,22 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from natgrad.checks import PyTree, Scalar, all_finite, guard, is_float, require_scalar
 from natgrad.estimation.inverse import in_eigenbasis
 from natgrad.operators import Dense, Diagonal, Kronecker, Operator, Sum
 from natgrad.operators.blocks import diagonal_of, each_matrix
+from natgrad.operators.iterative import conjugate_gradients, relative_residual
 from natgrad.operators.kronecker import BlockDiagonal
 from natgrad.operators.pytrees import precise
-from natgrad.operators.space import Space, ravel, working_dtype
+from natgrad.operators.space import Space, working_dtype
 
 # Of the residual, by the precision of the result. The error is up to λmax/damping times larger.
 _TOLERANCE = {"float32": 1e-9, "float64": 1e-13}
@@ -50,19 +50,19 @@ def merge(params: Sequence[PyTree], fishers: Sequence[Operator], *, damping: Sca
         with jax.enable_x64(True):  # in float32, the rounding of F·θ would swamp a small damping
             merged = _cast(guard(*_explicit(points, list(fishers), damping, tolerance)), dtypes)
     else:
-        mean, pull = _mean_and_pull(points, fishers)
-        step = functools.reduce(operator.add, fishers).solve(pull, len(fishers) * damping)
+        mean, target = _mean_and_target(points, fishers)
+        step = functools.reduce(operator.add, fishers).solve(target, len(fishers) * damping)
         merged = _cast(jax.tree.map(jnp.add, mean, step), dtypes)
     return jax.tree.unflatten(
         tree, [new if is_float(x) else x for x, new in zip(leaves, merged, strict=True)]
     )
 
 
-def _mean_and_pull(points: Sequence[PyTree], fishers: Sequence[Operator]) -> tuple[PyTree, PyTree]:
+def _mean_and_target(points: Sequence[PyTree], fishers: Sequence[Operator]) -> tuple[PyTree, PyTree]:
     """The average θ̄ of k points, and the b for which the merge is θ̄ + (Σ Fᵢ + k·damping·I)⁻¹·b."""
     mean = jax.tree.map(lambda *x: sum(x) / len(x), *points)
-    pulls = [f.matvec(jax.tree.map(jnp.subtract, p, mean)) for p, f in zip(points, fishers, strict=True)]
-    return mean, jax.tree.map(lambda *x: sum(x), *pulls)
+    products = [f.matvec(jax.tree.map(jnp.subtract, p, mean)) for p, f in zip(points, fishers, strict=True)]
+    return mean, jax.tree.map(lambda *x: sum(x), *products)
 
 
 @jax.jit
@@ -78,43 +78,17 @@ def _explicit(
         fishers = [functools.reduce(operator.add, map(in_eigenbasis, _terms(f))) for f in fishers]
     terms, damping = [term for f in fishers for term in _terms(f)], len(fishers) * damping
     total, nearest = functools.reduce(operator.add, terms), functools.reduce(Operator.merge, terms)
-    mean, pull = _mean_and_pull(points, fishers)
+    mean, target = _mean_and_target(points, fishers)
 
     def product(v: PyTree) -> PyTree:
         return jax.tree.map(lambda fv, v: fv + damping * v, total.matvec(v), v)
 
     solve = nearest.factorize(damping).solve
-    step = _conjugate_gradients(product, pull, solve, tolerance)
-    image, target = (ravel(jax.tree.leaves(x)) for x in (product(step), pull))
-    solved = jnp.linalg.norm(image - target) <= _ACCEPTED * tolerance * jnp.linalg.norm(target)
+    step = conjugate_gradients(
+        product, target, tolerance=tolerance, max_iterations=_MAX_ITERATIONS, precondition=solve
+    )
+    solved = relative_residual(product, step, target) <= _ACCEPTED * tolerance
     return jax.tree.map(jnp.add, mean, step), {_UNSOLVED: ~solved}
-
-
-def _conjugate_gradients(product: Callable, target: PyTree, solve: Callable, tolerance: float) -> PyTree:
-    """The x with product(x) = target, preconditioned by `solve`.
-
-    JAX 0.12's own cannot be compiled in float64 inside a user's `jit` that has float64 turned off.
-    """
-    tree = optax.tree
-
-    def unsolved(carry: tuple) -> Array:
-        count, _, residual, *_ = carry
-        return (count < _MAX_ITERATIONS) & (tree.norm(residual) > tolerance * tree.norm(target))
-
-    def iterate(carry: tuple) -> tuple:
-        count, x, residual, direction, size = carry
-        image = product(direction)
-        length = size / tree.vdot(direction, image)
-        x, residual = tree.add_scale(x, length, direction), tree.add_scale(residual, -length, image)
-        solved = solve(residual)
-        new_size = tree.vdot(residual, solved)
-        return count + 1, x, residual, tree.add_scale(solved, new_size / size, direction), new_size
-
-    x = solve(target)
-    residual = tree.sub(target, product(x))
-    direction = solve(residual)
-    start = 0, x, residual, direction, tree.vdot(residual, direction)
-    return jax.lax.while_loop(unsolved, iterate, start)[1]
 
 
 def _in_float64(tree: PyTree) -> PyTree:

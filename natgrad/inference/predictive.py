@@ -13,14 +13,15 @@ from jax import Array
 from natgrad.checks import NotFinite, PyTree, all_finite, guard, known
 from natgrad.estimation.audit import Audit
 from natgrad.estimation.chunks import slabs
-from natgrad.estimation.examples import Examples
+from natgrad.estimation.closures import retraced
+from natgrad.estimation.examples import PerExample
 from natgrad.estimation.forms import COUPLED_ROWS, Forms, map_chunks
 from natgrad.estimation.inverse import Inverse
 from natgrad.likelihoods import Likelihood
 from natgrad.memory import require_room
 from natgrad.model import Batch, Model, row_count
 from natgrad.operators.pytrees import precise
-from natgrad.sharding import automatically
+from natgrad.sharding import auto_sharded
 
 _NOT_FINITE = NotFinite(
     "The outputs' variance is not finite. Either nF + τI is singular, and needs a positive prior_precision, "
@@ -46,6 +47,7 @@ def predictive(query: Query, model: Any, params: PyTree, covariance: Inverse, ba
         raise ValueError(
             f"The outputs of {model.likelihood} are not logits. Use `predict` for their variance."
         )
+    model = retraced(model, params, batch)
     shape = jax.eval_shape(model.outputs, params, batch)
     if query.kind == "covariance":
         size = shape.size**2 // len(shape) * shape.dtype.itemsize
@@ -67,7 +69,7 @@ def predictive(query: Query, model: Any, params: PyTree, covariance: Inverse, ba
 @precise
 def _on_slab(query: Query, model: Model, *args: Any) -> tuple[Array, Array]:
     def run(params: PyTree, covariance: Inverse, batch: Batch, first_row: Array, key: Any) -> Any:
-        forms = Forms(Examples(model, params, batch), covariance)
+        forms = Forms(PerExample(model, params, batch), covariance)
         shape = forms.examples.trace.output.shape
         classes = shape[-1] if model.likelihood.event_ndim else 1
         width = {"variance": 1, "covariance": math.prod(shape)}.get(query.kind, classes)
@@ -90,7 +92,7 @@ def _on_slab(query: Query, model: Model, *args: Any) -> tuple[Array, Array]:
 
         return map_chunks(of, batch, first_row, forms.chunk_size(width))
 
-    return automatically(run, *args)
+    return auto_sharded(run, *args)
 
 
 def _diagonal_blocks(form: Callable[[Array], Array], f: Array, width: int) -> Array:

@@ -41,8 +41,8 @@ def test_merging(tmp_path):
     options = {"hidden": (), "size": 100, "steps": 1000, "seeds": 1, "dampings": (1e3, 1e-4)}
     (run,) = merging.study(digits, clothes, tmp_path, **options)
     accuracy = {name: np.mean(tasks) for name, tasks in run["accuracy"].items()}
-    print(accuracy)
-    assert accuracy["Kronecker"] > accuracy["Average"] + 0.1
+    assert accuracy["Average"] + 0.2 < accuracy["Diagonal"] < accuracy["Kronecker"]
+    assert accuracy["Kronecker"] < accuracy["Joint training"]
     assert (tmp_path / "merging.png").exists()
 
 

@@ -86,3 +86,10 @@ def test_no_gradient_is_built_for_an_unshared_layer_or_a_table():
 def test_misuse_is_named(model, data, damping, message):
     with pytest.raises(ValueError, match=message):
         natgrad.self_influence(model, W, 0 * IDENTITY, data, damping=damping)
+
+
+def test_it_reads_what_the_model_closes_over_at_each_call():
+    model = Model(lambda w, x: x @ w + offset, Gaussian())
+    for offset in (0.0, 5.0):
+        scores = natgrad.self_influence(model, W, IDENTITY, (X, np.zeros(4)), damping=0.0)
+        np.testing.assert_allclose(scores, (X @ W + offset) ** 2 * (X**2).sum(1))

@@ -246,6 +246,25 @@ def test_a_float64_mean_stays_float64_and_integers_stay_fixed():
     assert belief.log_evidence(0.0) == pytest.approx(-(1 + 100 * np.log(2)) / 2, rel=1e-12)
 
 
+@pytest.mark.parametrize(
+    "total",
+    [sum, lambda parts: sum(parts) * 0.1, lambda parts: functools.reduce(lambda a, b: a.merge(b), parts)],
+)
+def test_a_sum_of_fishers_needs_its_count(total):
+    model, w = Model(LINEAR.apply, Gaussian()), np.zeros(1)
+    parts = [fisher(model, w, (np.ones((10, 1)),), structure="dense")] * 10
+    with pytest.raises(ValueError, match="sum of several means"):
+        posterior(total(parts), w)
+    belief = posterior(sum(F.count * F for F in parts), w, prior_precision=0.0, count=1)
+    assert belief.predict(model, np.ones((1, 1)))[1] == pytest.approx(0.01)
+
+
+def test_predictions_read_what_the_model_closes_over_at_each_call():
+    model = Model(lambda w, x: gain * x @ w, Gaussian())
+    for gain in (1.0, 3.0):
+        np.testing.assert_allclose(standard_normal(3).predict(model, X)[1], gain**2 * (X**2).sum(1))
+
+
 def test_misuse_is_named():
     ones = Diagonal.of(np.ones(3))
     with pytest.raises(TypeError, match="dense"):

@@ -237,3 +237,12 @@ def test_a_second_fit_does_not_compile(caplog):
     with jax.log_compiles():
         glm(Poisson(), [0, 2], [3, 5])
     assert "Compiling" not in caplog.text
+
+
+def test_fits_and_predictions_read_what_the_model_closes_over_at_each_call():
+    _, x, y = regression()
+    model, fits = Model(lambda w, x: x @ w + offset, Gaussian(1.0)), []
+    for offset in (0.0, 5.0):
+        fits.append(fisher_scoring(model, np.zeros(3), (x, y)))
+        close(fits[-1].params, [0.5 - offset, 1, -0.5])
+        close(fits[0].predict(x).value, y + offset)

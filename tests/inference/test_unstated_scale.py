@@ -60,6 +60,9 @@ def test_laplace_and_students_t_have_their_likeliest_scale():
     fit, (_, loc, scale) = glm(StudentT(df=5.0), ONES, NOISE), stats.t.fit(NOISE, fdf=5, optimizer=exactly)
     close([*fit.params, *fit.standard_errors], [loc, scale * (8 / 6 / 40) ** 0.5], 1e-5)
     close(fit.aic, 2 - 2 * stats.t.logpdf(NOISE, 5, loc, scale).sum())
+    y = 100 * np.random.default_rng(0).standard_t(2, 40)
+    both = glm(StudentT(), ONES, y, dispersion=("df",)).likelihood
+    close([both.df, both.scale], stats.t.fit(y, optimizer=exactly)[::2], 1e-5)
 
 
 @pytest.mark.slow

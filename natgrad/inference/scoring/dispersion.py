@@ -46,7 +46,7 @@ def fitted_fields(likelihood: Likelihood, dispersion: str | Sequence[str]) -> tu
     fields = getattr(likelihood, "__dataclass_fields__", {})
     named = [name for name in fields if isinstance(getattr(likelihood, name), float | int)]
     if likelihood.nuisance_fields and isinstance(dispersion, tuple | list) and {*dispersion} <= {*named}:
-        return tuple(dispersion)
+        return tuple({*dispersion, *likelihood.unstated_fields})
     allowed = ["fixed"] + ["ml"] * (likelihood.provides("ml_dispersion") or bool(likelihood.nuisance_fields))
     allowed += ["pearson"] * (likelihood.event_ndim == 0 and not _is_robust(likelihood))
     if dispersion not in allowed:
@@ -153,9 +153,9 @@ class _Terms(NamedTuple):
     residual: Any  # Pearson's: the score of each output over the root of its information
 
 
-def measure(data: Observations, theta: np.ndarray, rank: int, dispersion: Any) -> Measures:
+def measure(data: Observations, stated: Any, theta: np.ndarray, rank: int, dispersion: Any) -> Measures:
     """Pearson's φ is Σ w·(y − μ)²/Var(y) over n − p. An estimated φ is NaN unless n exceeds p."""
-    problem, stated = data.problem, data.problem.model.likelihood
+    problem = data.problem
     likelihood, (f, y, w) = with_fields(stated, problem.fields), _observed(problem, theta)
     counts = data.counts[problem.weights > 0]
     terms = jax.device_get(_terms(problem.model, problem.fields, f, y))
@@ -183,7 +183,7 @@ def measure(data: Observations, theta: np.ndarray, rank: int, dispersion: Any) -
         likelihood=likelihood,
         log_likelihood=float(log_likelihood - data.log_spreads),
         deviance=float(w @ terms.deviance),
-        variance=float(likeliest * stated.scale**2) if is_squared else None,  # type: ignore[attr-defined]
+        variance=float(likeliest * stated.scale**2) if is_squared else None,
         outputs=f,
     )
 

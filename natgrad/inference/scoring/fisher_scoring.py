@@ -66,7 +66,7 @@ def fisher_scoring(
         data = read_observations(model, params, batch, weight_kind, clusters)
         run, unbounded = maximise_with_fields(data.problem, fields, max_steps)
         data.audit(run.point.theta)
-        measures = measure(data, run.point.theta, run.information.rank, method)
+        measures = measure(data, model.likelihood, run.point.theta, run.information.rank, method)
         if dispersion == "pearson" and measures.freedom <= 0:
             raise ValueError(
                 f'"pearson" needs more observations than parameters; there are {data.counts.sum():g}. '

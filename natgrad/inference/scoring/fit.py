@@ -11,6 +11,7 @@ import numpy as np
 import scipy
 
 from natgrad.checks import is_float, require_choice
+from natgrad.estimation.closures import retraced
 from natgrad.inference.scoring import tables
 from natgrad.inference.scoring.problem import (
     Arguments,
@@ -309,7 +310,7 @@ class _Means:
 
 def _linearised(model: Model, params: Any, covariance: np.ndarray, batch: Batch) -> tuple[Any, Any]:
     """The outputs, and their variance diag(J·Σ·Jᵀ)."""
-    at = Arguments(flatten(params), params, {})
+    model, at = retraced(model, params, batch), Arguments(flatten(params), params, {})
     values, variances = [], []
     for chunk in in_chunks(batch, jax.eval_shape(model.outputs, params, batch).shape, len(covariance)):
         slopes = np.asarray(jacobian(model, chunk, at))

@@ -13,11 +13,12 @@ import numpy as np
 
 from natgrad.checks import require_choice
 from natgrad.estimation.audit import Audit
-from natgrad.estimation.examples import Examples
+from natgrad.estimation.closures import retraced
+from natgrad.estimation.examples import PerExample
 from natgrad.inference.scoring import tables
 from natgrad.inference.scoring.problem import Arguments, FitProblem, flatten, jacobian, to_float64, unflatten
 from natgrad.likelihoods import Likelihood
-from natgrad.model import Batch, Model, as_batch, expand, keep
+from natgrad.model import Batch, Model, as_batch, expand, zero_masked
 
 MAX_PARAMETERS = 10_000
 # What a missing label prints as. numpy turns a NaN among strings into the text "nan".
@@ -62,6 +63,7 @@ def read_observations(
         data = (*map(tables.as_numbers, Batch._fields, data[:3]), *data[3:])
     given = to_float64(as_batch(data))
     batch = jax.device_put(given)
+    model = retraced(model, like, batch)
     _require_finite_loss(model, like, batch)
     audit = partial(_audit, model, like, batch)
     audit(flatten(like))
@@ -177,7 +179,7 @@ def _audit(model: Model, like: Any, batch: Batch, theta: np.ndarray) -> None:
 @jax.jit
 def _draws_noise(model: Model, params: Any, batch: Batch) -> tuple:
     """Empty unless it does, which shapes alone show."""
-    return tuple(Examples(model, params, batch).keys)
+    return tuple(PerExample(model, params, batch).keys)
 
 
 @dataclass(frozen=True)
@@ -188,7 +190,7 @@ class _Standardised:
 
     def __call__(self, params: Any, inputs: Any, context: Any = None) -> jax.Array:
         f = self.model.outputs(params, Batch(inputs[0], context=context))
-        return expand(inputs[1], f) * keep(f, inputs[1])
+        return expand(inputs[1], f) * zero_masked(f, inputs[1])
 
 
 def _coefficient_columns(

@@ -15,9 +15,9 @@ import numpy as np
 
 from natgrad.checks import is_float
 from natgrad.estimation.estimators import output_product, weighted_root
-from natgrad.estimation.examples import Examples
+from natgrad.estimation.examples import PerExample
 from natgrad.inference.scoring.tables import listed
-from natgrad.model import Batch, Model, information_weights, keep, map_rows, masked, row_count
+from natgrad.model import Batch, Model, information_weights, map_rows, masked, row_count, zero_masked
 from natgrad.tracing.derivatives import linearize
 
 CHUNK_ENTRIES = 2**18  # of a chunk's Jacobian, which then stays in the processor's cache
@@ -129,10 +129,10 @@ def outputs(model: Model, chunk: Batch, at: Arguments) -> jax.Array:
 
 def _losses(model: Model, chunk: Any, f: Any, fields: dict, *, from_perfect: bool = False) -> jax.Array:
     """Each row's share of L. Measured `from_perfect`, it has no constant to round it away."""
-    f, likelihood = keep(f, chunk.weights), with_fields(model.likelihood, fields)
-    targets = keep(chunk.targets, chunk.weights)
+    f, likelihood = zero_masked(f, chunk.weights), with_fields(model.likelihood, fields)
+    targets = zero_masked(chunk.targets, chunk.weights)
     terms = likelihood.unit_deviance(f, targets) / 2 if from_perfect else -likelihood.log_prob(f, targets)
-    return (chunk.weights * keep(terms, chunk.weights)).reshape(len(f), -1).sum(1)
+    return (chunk.weights * zero_masked(terms, chunk.weights)).reshape(len(f), -1).sum(1)
 
 
 @_kernel
@@ -155,7 +155,7 @@ def _per_example(
     model: Model, chunk: Batch, at: Arguments
 ) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
     """The outputs, and the map from their cotangent to each row's gradient [rows, p]."""
-    examples, n = Examples(model, unflatten(at.theta, at.like), chunk), row_count(chunk)
+    examples, n = PerExample(model, unflatten(at.theta, at.like), chunk), row_count(chunk)
     f, pull, _ = examples.backward([], chunk, jnp.arange(n, dtype=jnp.int32))
     floats = [(i, leaf.size) for i, leaf in enumerate(examples.leaves) if is_float(leaf)]
 
@@ -196,7 +196,7 @@ def output_curvature(model: Model, chunk: Batch, at: Arguments, step: Any) -> ja
     likelihood = with_fields(model.likelihood, at.fields)
 
     def f(theta: jax.Array) -> jax.Array:
-        return keep(outputs(model, chunk, at._replace(theta=theta)), chunk.weights)
+        return zero_masked(outputs(model, chunk, at._replace(theta=theta)), chunk.weights)
 
     value, pull = jax.vjp(f, at.theta)
     second = linearize(lambda theta: linearize(f, theta)[1](step), at.theta)[1](step)
