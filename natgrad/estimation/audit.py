@@ -19,7 +19,7 @@ from jax import Array
 from natgrad.checks import PyTree, is_float, known
 from natgrad.estimation.chunks import default_chunk_size, over_chunks, slabs
 from natgrad.estimation.examples import PerExample, separately
-from natgrad.estimation.layers import LayerView
+from natgrad.estimation.layers import LayerValues
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.memory import capacity
 from natgrad.model import (
@@ -46,7 +46,7 @@ COUPLED = (
     "over, pass that in `inputs`."
 )
 _PROVEN_ROWS = 4  # where the jaxpr proves that rows are separate, a few show whether the sites are right
-_HALF_PRECISION = 1e-4  # a larger rounding error than this
+_FLOAT32 = 2.0**-23  # its rounding error
 
 
 def _output_tolerance(eps: float) -> float:
@@ -55,6 +55,12 @@ def _output_tolerance(eps: float) -> float:
 
 def _gradient_tolerance(eps: float) -> float:
     return eps**0.25  # rounding can tip a ReLU, which moves the gradient far more than the output
+
+
+def _neighbour_tolerance(eps: float) -> float:
+    return max(
+        eps / 2, _FLOAT32 ** (2 / 3)
+    )  # a row rounds otherwise only if it moves, as when rows are sorted
 
 
 def _cancellation(eps: float) -> float:
@@ -188,8 +194,9 @@ def _compare(
         batch = _few_rows(batch) if proven else masked(batch)
         examples = PerExample(model, params, batch)
         finding = _against_sites(examples, batch, limit, gradients)
-        if not proven and (examples.keys or examples.eps > _HALF_PRECISION):
-            finding = _either(finding, _with_other_neighbours(examples, batch, gradients))
+        noisy = bool(examples.keys) or examples.eps > _FLOAT32
+        if not proven and (gradients or noisy):
+            finding = _either(finding, _with_other_neighbours(examples, batch, gradients and noisy))
         if not proven and examples.keys:
             finding = finding._replace(outputs=finding.outputs | _differs_without_noise(examples, batch))
         return finding
@@ -221,13 +228,15 @@ def _against_sites(examples: PerExample, batch: Batch, limit: int, gradients: bo
         differs = _rows_off(alone, chunk.targets[0], chunk.weights, typical, examples.eps)
         sums = {i: jnp.zeros_like(x) for i, x in expected.items()}
         if gradients:
-            at_sites, loose = pull(zero_masked(chunk.targets[1], chunk.weights))
-            sums |= {i: x.astype(dtype).sum(0) for i, x in loose.items()}
+            at_sites, outside = pull(zero_masked(chunk.targets[1], chunk.weights))
+            sums |= {i: x.astype(dtype).sum(0) for i, x in outside.items()}
             for layer in layers:
-                sums |= layer.block.scatter(LayerView(layer, seen, len(rows), dtype).total_gradient(at_sites))
+                sums |= layer.block.scatter(
+                    LayerValues(layer, seen, len(rows), dtype).total_gradient(at_sites)
+                )
         return differs.astype(jnp.int32), sums
 
-    size = default_chunk_size(examples, sum(examples.leaves[i].size for i in examples.loose(layers)))
+    size = default_chunk_size(examples, sum(examples.leaves[i].size for i in examples.outside(layers)))
     differs, sums = over_chunks(chunk_sums, batch._replace(targets=(outputs, cotangent)), 0, size)
     return _Finding(differs > 0, _leaves_off(examples, sums, expected, _gradient_tolerance(examples.eps)))
 
@@ -235,7 +244,7 @@ def _against_sites(examples: PerExample, batch: Batch, limit: int, gradients: bo
 def _with_other_neighbours(examples: PerExample, batch: Batch, gradients: bool) -> _Finding:
     """Replace half of the rows, and see whether the others notice.
 
-    Both batches have the same masks and round alike, so this sees what dropout or half precision would hide.
+    Both batches have the same masks and round alike, so this sees what dropout or rounding would hide.
     """
     n = row_count(batch)
     stays = np.random.default_rng(0).permutation(n) % 2 == 0
@@ -253,8 +262,8 @@ def _with_other_neighbours(examples: PerExample, batch: Batch, gradients: bool) 
         for x in (batch.inputs, others)
     )
     gap, size = (_squares(x, weights).sum() for x in (first - second, first))
-    tolerance = max(examples.eps / 2, _output_tolerance(float(jnp.finfo(jnp.float32).eps)))
-    return _Finding(gap > tolerance**2 * size, _leaves_off(examples, after, before, 4 * tolerance))
+    on_leaves = _leaves_off(examples, after, before, 4 * _output_tolerance(_FLOAT32) + 2 * examples.eps)
+    return _Finding(gap > _neighbour_tolerance(examples.eps) ** 2 * size, on_leaves)
 
 
 def _differs_without_noise(examples: PerExample, batch: Batch) -> Array:

@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.checks import PyTree, is_float, promoted
+from natgrad.checks import PyTree, is_float
 from natgrad.estimation.layers import Cotangents, Layer
-from natgrad.model import Batch, Model, expand, map_rows, row_count
+from natgrad.model import Batch, Model, map_rows, row_count
 from natgrad.operators.space import Space, working_dtype
 from natgrad.tracing import noise
 from natgrad.tracing.interpreter import Seen
-from natgrad.tracing.rows import draws_for_each_row, on_prime_rows, rows_are_separate
+from natgrad.tracing.precision import in_float32, is_half, widened
+from natgrad.tracing.rows import on_prime_rows, rows_are_separate, sources_of_row_noise
 from natgrad.tracing.uses import Trace
 
 _THREEFRY_WORDS, _RBG_WORDS = 2, 4  # the lengths of raw keys
@@ -36,32 +37,49 @@ class PerExample:
     """A model with one likelihood, traced on one example.
 
     Attributes:
+        leaves: The parameters, in float32 at least. A model in half precision runs in float32 too.
         keys: The leaves of the context, by index, that are keys to the noise of each row.
-        eps: The rounding error of the coarsest type that it computes in.
+        trace: The jaxpr of `one`, and where it uses each leaf.
+        eps: The rounding error of the coarsest type that is left in it.
     """
 
     def __init__(self, model: Model, params: PyTree, batch: Batch) -> None:
         self.model, self.space, self.context = model, Space.of(params), batch.context
-        self.leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(params)]
-        if not any(map(is_float, self.leaves)):
+        given = [jnp.asarray(leaf) for leaf in jax.tree.leaves(params)]
+        if not any(map(is_float, given)):
             raise TypeError(
                 "params holds no floating-point leaf. Write 0.0 for 0, and pass params before data."
             )
-        self._on_rows = (lambda s, x: self.together(s[0], x, s[1])), (self.leaves, self.context), batch.inputs
-        self.keys = [] if isinstance(model.apply, _WholeBatch) else self._noise_keys()
+        self.leaves, self.dtypes = list(map(widened, given)), [leaf.dtype for leaf in given]
+        self._on_rows = (
+            lambda shared, inputs: self._as_written(model, shared[0], Batch(inputs, context=shared[1])),
+            (self.leaves, self.context),
+            batch.inputs,
+        )
+        self.keys = [] if isinstance(model.apply, WholeBatch) else self._noise_keys()
         example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch.inputs)
-        self.trace = Trace(self.one, self.leaves, self.context, example, jnp.int32(0))
-        self._dtypes = {x.dtype for x in self.trace.values() + self.leaves if is_float(x)}
-        self.eps = max(float(jnp.finfo(dtype).eps) for dtype in self._dtypes)
+        self._half = False
+        self.trace = self._traced(example)
+        if any(map(is_half, self.trace.values())):
+            self._half = True
+            self.trace = self._traced(example)
+        self.eps = max(
+            float(jnp.finfo(x.dtype).eps) for x in self.trace.values() + self.leaves if is_float(x)
+        )
 
     @functools.cached_property
     def proven(self) -> bool:
         """Whether the jaxpr proves that the rows are separate."""
         return rows_are_separate(*self._on_rows)
 
+    def outputs_of(self, model: Model, leaves: list[Array], batch: Batch) -> Array:
+        """The outputs of this model, or of the one that it wraps, as a function of `leaves`."""
+        function = functools.partial(self._as_written, model)
+        return in_float32(function, leaves, batch) if self._half else function(leaves, batch)
+
     def together(self, leaves: list[Array], inputs: PyTree, context: PyTree) -> Array:
         """The outputs of the user's own function on a batch."""
-        return self.model.outputs(self.space.unflatten(leaves), Batch(inputs, context=context))
+        return self.outputs_of(self.model, leaves, Batch(inputs, context=context))
 
     def one(self, leaves: list[Array], context: PyTree, inputs: PyTree, row: Array) -> Array:
         """One example's outputs. Each `row` has dropout masks of its own, however the data is batched."""
@@ -95,7 +113,7 @@ class PerExample:
         floats = {i: leaf for i, leaf in enumerate(self.leaves) if is_float(leaf)}
         return lambda given: function([given.get(i, leaf) for i, leaf in enumerate(self.leaves)]), floats
 
-    def loose(self, layers: Sequence[Layer]) -> list[int]:
+    def outside(self, layers: Sequence[Layer]) -> list[int]:
         """The leaves that are used, but not in a layer."""
         trace, taken = self.trace, {leaf for layer in layers for leaf in layer.block.leaves}
         return [i for i in range(len(self.leaves)) if i not in taken and (trace.sites[i] or trace.others[i])]
@@ -105,7 +123,7 @@ class PerExample:
     ) -> tuple[Array, Callable[[Array], Pulled], Seen]:
         """The chunk's outputs, their pullback, and the operands of the layers' sites.
 
-        What is `Pulled` comes from adding a zero at each site and loose leaf, one for each example.
+        What is `Pulled` comes from adding zeros, one for each example, at the sites and to the other leaves.
         """
         sites = [site for layer in layers for site in layer.sites]
 
@@ -113,25 +131,15 @@ class PerExample:
             leaves = [leaf + shifts[i] if i in shifts else leaf for i, leaf in enumerate(self.leaves)]
             return self.trace.run(sites, probes, leaves, self.context, inputs, row)
 
-        shapes = {site.path: site.probe for site in sites}, {i: self.leaves[i] for i in self.loose(layers)}
+        shapes = {site.path: site.probe for site in sites}, {i: self.leaves[i] for i in self.outside(layers)}
         zeros = jax.tree.map(lambda x: jnp.zeros((len(rows), *x.shape), x.dtype), shapes)
         outputs, pull, seen = jax.vjp(
             lambda *z: self.mapped(run, *z, chunk.inputs, rows), *zeros, has_aux=True
         )
-        return outputs, lambda cotangent: Pulled(*self.in_range(pull, cotangent, by_row=True)), seen
+        return outputs, lambda cotangent: Pulled(*pull(cotangent)), seen
 
-    def in_range(self, linear: Callable[[Array], PyTree], x: Array, *, by_row: bool) -> PyTree:
-        """`linear(x)`. If the model computes in float16, whose range is narrow, x goes through at size 1."""
-        if jnp.dtype(jnp.float16) not in self._dtypes:
-            return linear(x)
-        size = jnp.abs(x).max(range(by_row, x.ndim))
-        size = jnp.where(size > 0, size, 1)
-
-        def restored(y: Array) -> Array:
-            dtype = promoted(y.dtype, x.dtype)
-            return expand(size, y).astype(dtype) * y.astype(dtype)
-
-        return jax.tree.map(restored, linear(x / expand(size, x)))
+    def in_range(self, linear: Any, x: Array, *, by_row: bool) -> PyTree:  # until its callers have moved
+        return linear(x)
 
     def gradient_rows(self, gradients: dict[int, Array], size: int) -> Array:
         """Each example's gradient as a row, `[size, parameters]`, from a pullback with no layers."""
@@ -143,6 +151,15 @@ class PerExample:
             for i, leaf in enumerate(self.leaves)
         ]
         return jnp.concatenate(parts, 1)
+
+    def _as_written(self, model: Model, leaves: list[Array], batch: Batch) -> Array:
+        typed = [
+            x if x.dtype == dtype else x.astype(dtype) for x, dtype in zip(leaves, self.dtypes, strict=True)
+        ]
+        return model.outputs(self.space.unflatten(typed), batch)
+
+    def _traced(self, example: PyTree) -> Trace:
+        return Trace(functools.partial(self.one), self.leaves, self.context, example, jnp.int32(0))
 
     def _noise_keys(self) -> list[int]:
         def is_raw(x: Any) -> bool:
@@ -159,11 +176,14 @@ class PerExample:
         jaxpr, prime = on_prime_rows(*self._on_rows)
         shapes = noise.raw_key_shapes(jaxpr) | {(_THREEFRY_WORDS,)}
         keys = [i for i, x in found.items() if noise.is_typed_key(x) or {x.shape, x.shape[-1:]} & shapes]
-        return keys if draws_for_each_row(jaxpr, prime) else []
+        sources = sources_of_row_noise(jaxpr, prime)
+        return [i for i in keys if len(self.leaves) + i in sources]
 
 
 @dataclass(frozen=True)
-class _WholeBatch:
+class WholeBatch:
+    """The `apply` of a model that takes all rows of a batch as one example."""
+
     model: Model
 
     def __call__(self, params: PyTree, inputs: PyTree, context: PyTree = None) -> Array:
@@ -175,7 +195,7 @@ def as_one_example(model: Model, params: PyTree, batch: Batch) -> tuple[Model, P
     if batch.weights is None:
         batch = batch._replace(weights=jnp.ones(row_count(batch), jnp.float32))
     return (
-        Model(_WholeBatch(model), model.likelihood),
+        Model(WholeBatch(model), model.likelihood),
         params,
         map_rows(lambda x: jnp.asarray(x)[None], batch),
     )

@@ -1,4 +1,7 @@
-"""`natgrad.fisher`: check the request, read the data, and turn its sums into an operator."""
+"""`natgrad.fisher`: check the request, read the data, and turn its sums into an operator.
+
+The formulas are in `structures`, and the implicit one in `implicit`.
+"""
 
 import dataclasses
 import functools
@@ -10,35 +13,29 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.checks import (
-    NotFinite,
     PyTree,
     all_finite,
     guard,
-    is_float,
     known,
     require_choice,
     require_count,
 )
 from natgrad.estimation.estimators import ESTIMATORS, part_key
 from natgrad.estimation.examples import PerExample
-from natgrad.estimation.implicit import Implicit, Run, stacked_runs
+from natgrad.estimation.implicit import implicit
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
-from natgrad.estimation.reading import Item, Request, read
-from natgrad.estimation.sums import Sums, batch_sums, operator_of
-from natgrad.model import Data, Objective, map_rows, masked, total_weight
+from natgrad.estimation.reading import NO_WEIGHT, NOT_FINITE, Item, Request, read
+from natgrad.estimation.structures import Sums, batch_sums, operator_of
+from natgrad.model import Data, Objective, masked
 from natgrad.operators import Operator
-from natgrad.operators.base import precise, require_dense_room
+from natgrad.operators.base import require_dense_room
 from natgrad.operators.blocks import eigen
+from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Space, working_dtype
 from natgrad.sharding import auto_sharded, placed_like
 
 STRUCTURES = ("dense", "implicit", "diagonal", "kfac", "ekfac")
 _COUNT_TOLERANCE = 1e-4  # of Σ w between two readings, which may add in another order
-_NO_WEIGHT = "All weights are zero, so there is nothing to average. Give some row a positive weight."
-_NOT_FINITE = NotFinite(
-    "The Fisher is not finite. Look for NaN or infinity in the inputs or the parameters, or for outputs that "
-    "overflow. A row of weight 0 is ignored, whatever it holds."
-)
 
 
 def fisher(
@@ -78,7 +75,7 @@ def fisher(
     space, dtype = Space.of(params), working_dtype(params)
     request = Request(structure, estimator, chunk_size, max_factor_size, strict)
     if structure == "implicit":
-        return _implicit(request, params, read(request, model, params, data), key)
+        return implicit(params, read(request, model, params, data), estimator, chunk_size, key)
     if structure == "dense":
         require_dense_room(
             space.size, dtype, 'Use structure="implicit" for exact products, or "kfac" or "diagonal".'
@@ -108,32 +105,7 @@ def _explicit(
         operator = dataclasses.replace(operator, **{name: placed_like(getattr(operator, name), params)})
     if known(empty) is None:
         return operator  # already NaN, where it is bad
-    return guard(operator, {_NO_WEIGHT: empty, _NOT_FINITE: ~finite})
-
-
-def _implicit(
-    request: Request, params: PyTree, stream: Iterator[tuple[Item, ...]], key: Array | None
-) -> Operator:
-    dtype, counts = working_dtype(params), []
-    runs: list[Run] = []
-    # Copies, which outlive a loader that refills its buffers and a step that donates the parameters.
-    pieces = [
-        [x._replace(batch=map_rows(jnp.array, masked(x.batch, separate=True))) for x in items]
-        for items in stream
-    ]
-    params = jax.tree.map(jnp.array, params)
-    for part, items in enumerate(zip(*pieces, strict=True)):
-        counts.append(
-            count := jnp.asarray(sum(total_weight(x.batch, dtype) * x.validity.astype(dtype) for x in items))
-        )
-        runs += stacked_runs(items, part_key(key, part), jnp.where(count == 0, 0, 1 / count))
-    count = functools.reduce(jnp.maximum, counts)
-    values = jax.tree.leaves((params, [run.batches.inputs for run in runs]))
-    finite = jnp.array([(x < jnp.inf).all() for x in values if is_float(x)]).all()  # −inf may be a mask
-    scale = guard(jnp.ones((), dtype), {_NO_WEIGHT: count == 0, _NOT_FINITE: ~finite})
-    return Implicit(
-        Space.of(params), count, request.estimator, request.chunk_size, params, tuple(runs), scale
-    )
+    return guard(operator, {NO_WEIGHT: empty, NOT_FINITE: ~finite})
 
 
 @functools.partial(jax.jit, static_argnums=0)

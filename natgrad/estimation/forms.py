@@ -14,8 +14,8 @@ from jax import Array
 
 from natgrad.estimation.chunks import default_chunk_size
 from natgrad.estimation.examples import PerExample
-from natgrad.estimation.inverse import Inverse, SolvedInverse, SpectralInverse, Whitening
-from natgrad.estimation.layers import Cotangents, Layer, LayerView, rotated
+from natgrad.estimation.inverse import Inverse, InverseRoot, SolvedInverse, SpectralInverse
+from natgrad.estimation.layers import Cotangents, Layer, LayerValues, rotated
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.model import Batch, map_rows, row_count
 from natgrad.operators.space import working_dtype
@@ -33,7 +33,7 @@ class Forms:
     def __init__(self, examples: PerExample, inverse: Inverse) -> None:
         self.examples, self.inverse, self.dtype = examples, inverse, working_dtype(examples.leaves)
         self.layers: list[Layer] = []
-        self.parts: list[Whitening | None] = []
+        self.parts: list[InverseRoot | None] = []
         if isinstance(inverse, SpectralInverse):
             for layer in find_layers([examples], MAX_FACTOR_SIZE).by_part[0]:
                 self._take(layer, inverse)
@@ -47,7 +47,7 @@ class Forms:
         if not matches and any(inverse.rest[leaf] is not None for leaf in block.leaves):
             pairs = zip(inverse.rest, inverse.space.shapes, strict=True)
             scales = [jnp.zeros(shape, self.dtype) if s is None else s for s, shape in pairs]
-            matches = [Whitening(None, None, block.gather(scales))]
+            matches = [InverseRoot(None, None, block.gather(scales))]
         self.layers.append(layer)
         self.parts.append(matches[0] if matches else None)  # None: the layer is held fixed
 
@@ -66,17 +66,17 @@ class Forms:
         outputs, pull, seen = self.examples.backward(self.layers, chunk, rows)
         pairs = zip(self.layers, self.parts, strict=True)
         shares = [
-            _share(LayerView(x, seen, len(rows), self.dtype), part) for x, part in pairs if part is not None
+            _share(LayerValues(x, seen, len(rows), self.dtype), part) for x, part in pairs if part is not None
         ]
 
         def forms(cotangents: Array) -> Array:
             at_sites, gradients = jax.vmap(pull)(cotangents)
             total = jnp.zeros((len(rows), len(cotangents), len(cotangents)), self.dtype)
-            return sum([share(at_sites) for share in shares] + self._loose(gradients), total)
+            return sum([share(at_sites) for share in shares] + self._outside_layers(gradients), total)
 
         return outputs, forms
 
-    def _loose(self, gradients: dict[int, Array]) -> list[Array]:
+    def _outside_layers(self, gradients: dict[int, Array]) -> list[Array]:
         """The shares of the leaves outside the layers, from their gradients `[K, examples, …]`."""
         if not gradients:
             return []
@@ -111,7 +111,7 @@ def _positions(layer: Layer) -> int:
     return sum(sum(term.positions) for term in layer.terms)
 
 
-def _kind(layer: Layer, part: Whitening) -> str:
+def _kind(layer: Layer, part: InverseRoot) -> str:
     if layer.masked or len(layer.terms) != 1 or layer.terms[0].swapped:
         return "shared"
     if layer.sites[0].kind == "lookup":
@@ -119,7 +119,7 @@ def _kind(layer: Layer, part: Whitening) -> str:
     return "unshared" if _positions(layer) == 1 else "shared"
 
 
-def _share(view: LayerView, part: Whitening) -> Share:
+def _share(view: LayerValues, part: InverseRoot) -> Share:
     kind, term = _kind(view.layer, part), view.layer.terms[0]
 
     def shared(at_sites: Cotangents) -> Array:
@@ -144,7 +144,7 @@ def _share(view: LayerView, part: Whitening) -> Share:
     return lambda at_sites: _gram(g := cotangents(at_sites), variances * g)
 
 
-def _column_variances(a: Array, part: Whitening) -> Array:
+def _column_variances(a: Array, part: InverseRoot) -> Array:
     """sⱼ = ‖Wⱼ·a‖² for each column j, so that the gradient a·gᵀ has the form Σⱼ sⱼ·gⱼ²."""
     variances = jnp.einsum("ngpi,gio->ngpo", a**2, part.scales**2)
     if part.z is None or part.beta is None:

@@ -16,7 +16,7 @@ from natgrad.estimation.estimators import part_key
 from natgrad.estimation.examples import PerExample, as_one_example, separately
 from natgrad.estimation.layers import Bases, Layer
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
-from natgrad.estimation.sums import batch_sums, operator_of
+from natgrad.estimation.structures import batch_sums, operator_of
 from natgrad.model import Batch, Model, Objective, Part, counted_rows, data_faults, masked, parts_of
 from natgrad.operators import Operator
 

@@ -20,7 +20,7 @@ from natgrad.operators.space import Leaves, Space
 Shifts = Sequence[Scalar | None]
 
 
-class Whitening(NamedTuple):
+class InverseRoot(NamedTuple):
     """A block's Σ = WᵀW, where W rotates into the bases, scales, and reflects each column by I − β·z·zᵀ.
 
     The last is needed only if the bias has a τ of its own. That adds (τ_bias − τ)·u·uᵀ to each column's
@@ -57,7 +57,7 @@ class SpectralInverse:
 
     space: Space = static()
     blocks: tuple[Block, ...] = static()
-    parts: tuple[Whitening, ...]
+    parts: tuple[InverseRoot, ...]
     rest: tuple[Array | None, ...]
 
     def draw(self, key: Array) -> Leaves:
@@ -111,7 +111,7 @@ def inverse(fisher: Operator, shifts: Shifts) -> Inverse:
     return SpectralInverse(
         fisher.space,
         tuple(block for block, *_ in blocks),
-        tuple(_whitening(*entry[1:]) for entry in blocks),
+        tuple(_inverse_root(*entry[1:]) for entry in blocks),
         tuple(None if d is None or tau is None else (d + tau) ** -0.5 for d, tau in pairs),
     )
 
@@ -151,13 +151,13 @@ def _free_blocks(fisher: EigenKronecker, shifts: Shifts) -> list[tuple[Block, Sp
     return free
 
 
-def _whitening(spectrum: Spectrum, tau: Scalar, bias_tau: Scalar) -> Whitening:
+def _inverse_root(spectrum: Spectrum, tau: Scalar, bias_tau: Scalar) -> InverseRoot:
     scales = (spectrum.values + tau) ** -0.5
     if bias_tau is tau:
-        return Whitening(spectrum.left, spectrum.right, scales)
+        return InverseRoot(spectrum.left, spectrum.right, scales)
     ratio = _bias_ratio(spectrum, tau, bias_tau)
     beta = (bias_tau - tau) / (ratio + jnp.sqrt(ratio))
-    return Whitening(spectrum.left, spectrum.right, scales, scales * _bias_row(spectrum), beta)
+    return InverseRoot(spectrum.left, spectrum.right, scales, scales * _bias_row(spectrum), beta)
 
 
 def _bias_row(spectrum: Spectrum) -> Array:

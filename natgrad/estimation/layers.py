@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from natgrad.operators.blocks import Block, extent
+from natgrad.tracing.derived_views import Scale
 from natgrad.tracing.interpreter import Path, Seen
-from natgrad.tracing.scales import Scale
 from natgrad.tracing.sites import Site
 from natgrad.tracing.views import View
 
@@ -97,7 +97,7 @@ def output_scales_of(site: Site) -> list[Scale]:
     return [scale for scale in steady if site.kind == "lookup" or scale.changes_along(outputs)]
 
 
-class LayerView:
+class LayerValues:
     """A layer on a chunk of `size` examples, given the operands that the forward pass has `seen`.
 
     Arrays are `[examples, groups, positions, n]`. A lookup's inputs are row numbers, with no last axis.

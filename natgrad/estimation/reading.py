@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from natgrad.checks import PyTree, guard, known
+from natgrad.checks import NotFinite, PyTree, guard, known
 from natgrad.estimation.audit import Audit
 from natgrad.estimation.chunks import slabs
 from natgrad.estimation.closures import retraced
@@ -19,6 +19,11 @@ from natgrad.estimation.examples import as_one_example
 from natgrad.model import Batch, Model, Objective, Part, as_data, data_faults, parts_of, row_count
 from natgrad.sharding import auto_sharded
 
+NO_WEIGHT = "All weights are zero, so there is nothing to average. Give some row a positive weight."
+NOT_FINITE = NotFinite(
+    "The Fisher is not finite. Look for NaN or infinity in the inputs or the parameters, or for outputs that "
+    "overflow. A row of weight 0 is ignored, whatever it holds."
+)
 _SINGLE_ROWS = (
     "The examples are coupled, as under BatchNorm in training mode, but every batch has only one row, so the "
     "model sees no batch. Pass the batches that it trains on, or evaluate with running statistics."
@@ -26,6 +31,8 @@ _SINGLE_ROWS = (
 
 
 class Request(NamedTuple):
+    """The options of `fisher`."""
+
     structure: str
     estimator: str
     chunk_size: int | None

@@ -1,10 +1,11 @@
-"""A digest of what a function computes: its jaxpr, with the values that it closes over."""
+"""What a function computes at this moment, with the values that it closes over: a digest, or a recording."""
 
 import hashlib
 import re
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -12,10 +13,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from natgrad.checks import PyTree
-from natgrad.tracing.interpreter import CUSTOM_RULES, opened, pullback
+from natgrad.tracing.derivatives import pullback
+from natgrad.tracing.interpreter import CUSTOM_RULES, Interpreter, opened
 from natgrad.tracing.noise import is_typed_key
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_JAX_VALUES = (jax.Array, jax.core.Tracer, jax.Ref)
 _immutable: dict[int, str] = {}  # the digests of live JAX arrays, by id
 
 
@@ -27,6 +30,25 @@ def digest(function: Callable[..., Any], *args: PyTree) -> str:
     """
     jaxpr = jax.make_jaxpr(lambda *args: function(*args))(*args)  # JAX keeps the traces of a known function
     return hashlib.sha256("\n".join(_lines(jaxpr, rules=True)).encode()).hexdigest()
+
+
+def recorded(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """`function`, traced at the first call on each shape, and replayed from then on.
+
+    `jax.jit` would trace again under another transformation or setting, and so read the closure again.
+    """
+    jaxprs: dict[tuple, Any] = {}
+
+    def replay(*args: PyTree) -> jax.Array:
+        leaves, structure = jax.tree.flatten(args)
+        types = (structure, *((x.shape, x.dtype, x.sharding.mesh) for x in map(jax.typeof, leaves)))
+        if types not in jaxprs:
+            closed = jax.make_jaxpr(lambda *args: function(*args))(*args)
+            copies = [x if isinstance(x, _JAX_VALUES) else np.array(x) for x in closed.consts]
+            jaxprs[types] = SimpleNamespace(jaxpr=opened(closed), consts=copies)
+        return Interpreter()(jaxprs[types], leaves)[0]
+
+    return replay
 
 
 def _lines(closed: Any, rules: bool) -> Iterator[str]:
@@ -72,7 +94,7 @@ def _rule(eqn: Any) -> Iterator[str]:
 
 def _contents(value: Any) -> str:
     """A JAX array cannot change, so it is read once. A tracer or a reference is known by its identity."""
-    if not isinstance(value, jax.Array | jax.core.Tracer | jax.Ref):
+    if not isinstance(value, _JAX_VALUES):
         return _hashed(value)
     if id(value) not in _immutable:
         unreadable = isinstance(value, jax.core.Tracer | jax.Ref)

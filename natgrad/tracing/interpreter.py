@@ -9,8 +9,6 @@ import jax
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from natgrad.checks import is_float
-
 Path = tuple[int, ...]  # an equation's index, after those of the scans around it
 Seen = dict[Path, list[Array]]
 Probes = Mapping[Path, Array]
@@ -64,19 +62,6 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changed_params: Any) -> list[
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changed_params))
     return result if eqn.primitive.multiple_results else [result]
-
-
-def pullback(eqn: JaxprEqn) -> Callable[[Sequence[Any], Sequence[Any]], dict[int, Array]]:
-    """The map from a custom rule's operands and its results' cotangents to its operands' own, by index."""
-
-    def pull(operands: Sequence[Any], cotangents: Sequence[Any]) -> dict[int, Array]:
-        def function(moving: dict[int, Array]) -> list[Array]:
-            return list(filter(is_float, bind(eqn, [moving.get(i, x) for i, x in enumerate(operands)])))
-
-        floats = {i: x for i, x in enumerate(operands) if i >= eqn.params["num_consts"] and is_float(x)}
-        return jax.vjp(function, floats)[1](list(filter(is_float, cotangents)))[0]
-
-    return pull
 
 
 @dataclass(frozen=True)

@@ -52,21 +52,26 @@ def _traced(function: Callable[[PyTree, PyTree], Any], shared: PyTree, rows: PyT
     )
 
 
-def draws_for_each_row(jaxpr: Any, prime: int) -> bool:
-    """Whether a jaxpr from `on_prime_rows` draws for each row, and always from keys that it is given."""
+def sources_of_row_noise(jaxpr: Any, prime: int) -> set[int]:
+    """The arguments, by index, that key the draws which a jaxpr from `on_prime_rows` makes for each row.
 
-    def draws(jaxpr: Any, given: Sequence[bool]) -> Iterator[bool]:
-        passed = {v for v, flag in zip(opened(jaxpr).invars, given, strict=True) if flag}
+    There are none if any such draw has a key that the function closes over.
+    """
+
+    def draws(jaxpr: Any, given: Sequence[set[int]]) -> Iterator[set[int]]:
+        sources = dict(zip(opened(jaxpr).invars, given, strict=True))
         for eqn in opened(jaxpr).eqns:
-            flags = [not isinstance(v, Literal) and v in passed for v in eqn.invars]
-            passed.update(eqn.outvars if any(flags) else ())
+            each = [set() if isinstance(v, Literal) else sources.get(v, set()) for v in eqn.invars]
+            union = set().union(*each)
+            sources.update(dict.fromkeys(eqn.outvars, union))
             if eqn.primitive.name == "random_bits" and _row_axes(eqn.outvars[0], prime):
-                yield flags[0]
+                yield union
             for inner in jaxprs_in_params(eqn.params):
                 count = len(opened(inner).invars)
-                yield from draws(inner, flags if count == len(flags) else [any(flags)] * count)
+                yield from draws(inner, each if count == len(each) else [union] * count)
 
-    return set(draws(jaxpr, [True] * len(opened(jaxpr).invars))) == {True}
+    found = list(draws(jaxpr, [{i} for i in range(len(opened(jaxpr).invars))]))
+    return set().union(*found) if all(found) else set()
 
 
 def rows_are_separate(function: Callable[[PyTree, PyTree], Any], shared: PyTree, rows: PyTree) -> bool:

@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from natgrad.checks import PyTree, is_float
-from natgrad.tracing.convolution import convolve
+from natgrad.tracing.derivatives import convolve
 from natgrad.tracing.derived_views import Given, Results, derive
 from natgrad.tracing.interpreter import (
     Interpreter,

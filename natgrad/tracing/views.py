@@ -23,7 +23,7 @@ class View(NamedTuple):
         window: `(axis, start)`, if the view is one piece of a concatenation.
         spans: For each loop, the iteration at which the view starts, and the scan's length.
         start: The lowest index that the view reads along each axis of the leaf.
-        scales: The constants that have multiplied it, as `scales.Scale`.
+        scales: The constants that have multiplied it, as `derived_views.Scale`.
         derived: Whether it came through an operation of `derived_views`, or was added as a table.
     """
 

@@ -169,3 +169,17 @@ def test_the_scale_of_the_weights_does_not_reach_a_float16_model(structure):
         for w in (1.0, 1e-12, 1e12)
     )
     np.testing.assert_allclose([tiny, huge], [plain, plain], atol=2e-3 * plain.max())
+
+
+@pytest.mark.float32
+def test_a_coupling_near_rounding_is_seen():
+    assert_refused(lambda w, x: (x + 5e-4 * jnp.roll(x, 1, 0)) @ w, np.ones(2), Batch(X))
+
+
+def test_a_key_that_draws_nothing_for_each_row_stays_whole():
+    def apply(w, x, keys):
+        return (x * jax.random.bernoulli(keys[0], 1.0, x.shape) * jax.random.normal(keys[1], (1, 2))) @ w
+
+    keys = list(jax.random.split(KEY))
+    F = natgrad.fisher(Model(apply, Gaussian()), np.ones(2), Batch(np.ones((3, 2)), context=keys))
+    np.testing.assert_allclose(F.diagonal(), jax.random.normal(keys[1], (1, 2))[0] ** 2)

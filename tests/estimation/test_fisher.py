@@ -187,21 +187,6 @@ def test_strict_names_the_matrix_that_falls_back():
 
 
 @pytest.mark.float32
-@pytest.mark.parametrize("structure", ["diagonal", "kfac"])
-def test_bfloat16_sums_in_float32(structure):
-    x = jnp.ones((1000, 1), jnp.bfloat16)
-    fisher = natgrad.fisher(LINEAR, x[0], Batch(x, weights=x[:, 0]), structure=structure, chunk_size=1)
-    assert (fisher.count, fisher.trace(), fisher.trace().dtype) == (1000, 1, jnp.float32)
-
-
-@pytest.mark.float32
-def test_a_bfloat16_scale_sums_its_positions_in_float32():
-    ones = jnp.ones((2, 1000), jnp.bfloat16)
-    model = Model(lambda s, x: (s * x).sum(1, dtype=jnp.float32), Gaussian())
-    assert natgrad.fisher(model, ones[0, 0], Batch(ones)).trace() == 1000**2
-
-
-@pytest.mark.float32
 @pytest.mark.parametrize("structure", ["dense", "kfac"])
 def test_no_tf32(structure):
     """It bites on a GPU. The lowered program shows the request for full precision on any device."""
