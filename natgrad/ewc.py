@@ -75,6 +75,7 @@ class EWC(Penalty):
             )
         require_scalar("strength", self.strength)
         space = self.fisher.space
+        vars(self)["fisher"] = replace(self.fisher, is_sum=True)  # so that `consolidate` keeps the structure
         vars(self)["anchor"] = space.unflatten([jnp.array(leaf) for leaf in space.flatten(self.anchor)])
         vars(self)["strength"] = jnp.array(self.strength, self.fisher.count.dtype)
 
@@ -160,7 +161,7 @@ class PenaltySum(Penalty):
 
 @jax.jit
 def _merged(old: Operator, decay: Scalar, new: Operator) -> Operator:
-    return replace((decay * old).merge(new), is_sum=old.is_sum)  # a compiled step must see one structure
+    return (decay * old).merge(new)
 
 
 def zero_of_version_1(model: Objective, params: PyTree, batch: Data, structure: str) -> EWC:

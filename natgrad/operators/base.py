@@ -49,8 +49,8 @@ class Operator(ABC):
 
     Attributes:
         count: The total weight Σ w of the data behind F. Counts add under `+`.
-        is_sum: Whether F came from `+` or `merge`. It is then a sum of means, so count·F is not the
-            information in the data.
+        is_sum: Whether F came from `+` or `merge`, or is a penalty's. It may then be a sum of means, for
+            which count·F is not the information in the data.
     """
 
     space: Space = static()
