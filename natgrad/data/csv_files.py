@@ -29,7 +29,7 @@ _HEADER_ROWS = 50  # the header is among this many rows that are not empty
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 _FLOAT = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
 _TRUTH = ["false", "true", "no", "yes"]  # even places are 0
-_TO_ASCII = str.maketrans("−０１２３４５６７８９", "-0123456789")
+_TO_ASCII = str.maketrans("−－．０１２３４５６７８９", "--.0123456789")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Cells:
     table: pa.Table
     lines: np.ndarray
     separator: str
-    source: str  # the whole file if it has quotes, which Arrow does not report
+    source: str  # the file's lines if any cell is in quotes, since Arrow does not say which
 
     def where(self, row: int, name: str) -> str:
         return _where(self.lines, name, row)
@@ -65,6 +65,12 @@ class Cells:
         """Whether any cell of the column is a number."""
         column = self.table[name]
         return _cast(column) is not None or pc.any(pc.match_substring_regex(_plain(column), _FLOAT)).as_py()
+
+    def is_remark(self, name: str) -> bool:
+        """Whether the column repeats one text in every row, so that nothing is lost without it."""
+        column = self.table[name]
+        repeats = len(column) > 1 and column[0] == column[-1] and _cast(_plain(column[:1])) is None
+        return repeats and len(column.unique()) == 1
 
     def numbers(self, names: Sequence[str]) -> np.ndarray:
         """float64 [n, columns]. They must agree on a decimal mark, and leave no doubt that it is one."""
@@ -95,7 +101,11 @@ class Cells:
                 f"{comma or point} is ambiguous: {',' if comma else '.'!r} may mark decimals or thousands. "
                 "Remove thousands separators, or write one such number with a fourth decimal."
             )
-        return pa.table(numbers).to_tensor().to_numpy().copy()  # the copy is writable, and NumPy's own
+        matrix, start = np.empty((len(self.table), len(names))), 0
+        for batch in pa.table(numbers).to_batches():  # so that no third copy is held
+            matrix[start : start + len(batch)] = batch.to_tensor().to_numpy()
+            start += len(batch)
+        return matrix
 
     @functools.cached_property
     def _source_lines(self) -> list[str]:
@@ -122,14 +132,19 @@ def read_csv(path: Path, *, label: str | None, text: str | None) -> Cells:
     except UnicodeDecodeError:
         raise ValueError('not UTF-8 text. Save it as "CSV UTF-8".') from None
     separator, start, header = _header(source, label, text)
-    body, quoted = _check_quotes(source.split("\n", start - 1)[-1], separator, start, len(header))
-    table = _parse(body.encode(), separator, quoted, len(header))
+    source, quoted = _check_quotes(source.split("\n", start - 1)[-1], separator, start, len(header))
+    table = _parse(source.encode(), separator, quoted, len(header))
 
-    spans = np.ones(len(table), int)
-    if quoted and body.count("\n") + (not body.endswith("\n")) > len(table):
+    spans = np.ones(len(table), int)  # in lines
+    if quoted and source.count("\n") + (not source.endswith("\n")) > len(table):
         spans += sum(pc.count_substring(column, "\n").fill_null(0).to_numpy() for column in table.columns)
     table, lines = _check_rows(table[1:], start + np.cumsum(spans)[:-1], header)
-    return Cells(table, lines, separator, source if quoted else "")
+    return Cells(table, lines, separator, "\n" * (start - 1) + source if quoted else "")
+
+
+def release_memory() -> None:
+    """Return what Arrow has freed to the system. It would keep several times the size of the file."""
+    pa.default_memory_pool().release_unused()
 
 
 def matching(header: Sequence[str], name: str | None, role: str) -> list[str]:
@@ -202,18 +217,19 @@ def _check_quotes(body: str, separator: str, start: int, width: int) -> tuple[st
     if '"' not in body:
         return body, False
     inside, tight = rf"[^{separator}\n]", body
+    may_be_unquoted = separator == "\t" and '"' not in body.partition("\n")[0]
     if ' "' in body or '" ' in body:  # Arrow takes no spaces around a quoted cell
         tight = re.sub(rf'(?<!{inside}) *+(?:({_QUOTED}) *+(?!{inside})|(?="))', r"\1", body)
     sound = re.match(rf'(?:[^"]++|(?<!{inside}){_QUOTED}(?!{inside})|(?<={inside})")*+', tight)
     if sound and sound.end() < len(tight):
-        if separator == "\t" and '"' not in body.partition("\n")[0]:
+        if may_be_unquoted:
             return body, False
         line = start + tight.count("\n", 0, sound.end())
         raise ValueError(
             f"row {line}: a quoted cell is not closed where it ends. "
             "Check its quotation marks, and double those within it."
         )
-    if separator == "\t" and all(row.count("\t") >= width - 1 for row in body.split("\n") if row.strip()):
+    if may_be_unquoted and all(row.count("\t") >= width - 1 for row in body.split("\n") if row.strip()):
         for cell in re.finditer(rf"(?<!{inside}){_QUOTED}", tight):
             if "\n" in cell[0]:
                 first, last = (start + tight.count("\n", 0, end) for end in cell.span())
@@ -257,14 +273,14 @@ def _parse(body: bytes, separator: str, quoted: bool, width: int) -> pa.Table:
 
 def _check_rows(table: pa.Table, lines: np.ndarray, header: list[str]) -> tuple[pa.Table, np.ndarray]:
     """The named columns and the lines of the rows that are not empty. Each must be as long as the header."""
-    if (short := _is_blank(table[len(header) - 1])).any():
-        empty = np.all([_is_blank(column) for column in table.filter(short).columns], axis=0)
-        for row in np.flatnonzero(short)[~empty]:
-            raise ValueError(
-                f"row {lines[row]}, which starts {quote((table[0][row].as_py() or '').strip())}, has no "
-                f"value in column {quote(header[-1])}. Fill it in, or delete the row if it is not data."
-            )
-        table, lines = table.filter(~short), lines[~short]
+    if (empty := _is_blank(table[len(header) - 1])).any():  # most files need no look at the other columns
+        empty[empty] = np.all([_is_blank(column) for column in table.filter(empty).columns], axis=0)
+        table, lines = table.filter(~empty), lines[~empty]
+    if (row := pc.index(table[len(header) - 1].is_null(), True).as_py()) >= 0:
+        raise ValueError(
+            f"row {lines[row]}, which starts {quote(table[0][row].as_py().strip())}, has no value in "
+            f"column {quote(header[-1])}. Fill it in, or delete the row if it is not data."
+        )
     if not len(table):
         raise ValueError("no data below the header.")
 

@@ -49,7 +49,7 @@ def refuse_missing(column: Column, is_name: Callable[[int], bool], advice: str) 
 
     Among numbers it never is.
     """
-    keys = [_key(spelling) for spelling in column.spellings]
+    keys = [name_key(spelling) for spelling in column.spellings]
     suspects = [code for code, key in enumerate(keys) if key in _MISSING | _MAYBE_MISSING]
     others = set(keys) - _MISSING - _MAYBE_MISSING
     among_numbers = others and all(map(NUMBER.fullmatch, others))
@@ -107,7 +107,8 @@ def _refuse_thousands(numbers: dict[int, str], where: Callable[[int], str]) -> N
             )
 
 
-def _key(text: str) -> str:
+def name_key(text: str) -> str:
+    """What all spellings of a label share."""
     return fold(text).replace("−", "-").rstrip(".")
 
 
@@ -115,7 +116,7 @@ def _meaning(text: str, where: str) -> int | str:
     """The whole number that `text` spells, or else what all spellings of its name share."""
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
         raise ValueError(f"{where}: {quote(text)} holds a line break or control character. Remove it.")
-    key = _key(text)
+    key = name_key(text)
     if not NUMBER.fullmatch(key):
         return key
     value = float(key.replace(",", "."))

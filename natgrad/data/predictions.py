@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from natgrad.data.labels import fold, quote
+from natgrad.data.labels import name_key, quote
 from natgrad.data.tables import Table
 
 _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")  # logit_3, p(3), 3
@@ -30,7 +30,7 @@ def class_columns(table: Table) -> Predictions:
     A single column is the prediction for class 1 of two.
     """
     values = table.features.reshape(len(table.labels), -1)
-    names, headers = [fold(name) for name in table.classes], [fold(name) for name in table.columns]
+    names, headers = [name_key(name) for name in table.classes], [name_key(name) for name in table.columns]
     if len(headers) < values.shape[1] or len(headers) == 1:
         places = _by_position(table, values.shape[1])
         return Predictions(values, places[table.labels], [_ignored(name) for name in table.skipped])
@@ -70,7 +70,7 @@ def _numbered(columns: tuple[str, ...]) -> dict[int, int]:
     """The number of each column in the one series of names like logit_0, logit_1, if there is one."""
     series: dict[tuple[str, str], dict[int, int]] = {}
     for j, name in enumerate(columns):
-        if match := _NUMBERED.fullmatch(fold(name)):
+        if match := _NUMBERED.fullmatch(name_key(name)):
             series.setdefault((match[1], match[3]), {})[j] = int(match[2])
     found = [numbers for numbers in series.values() if len(numbers) > 1]
     if len(found) > 1:
@@ -81,7 +81,7 @@ def _numbered(columns: tuple[str, ...]) -> dict[int, int]:
 
 def _by_number(table: Table, numbers: list[int]) -> np.ndarray:
     """The column of each label, among those of a series with these rising `numbers`."""
-    names, spelled = set(map(fold, table.classes)), [str(number) for number in numbers]
+    names, spelled = set(map(name_key, table.classes)), [str(number) for number in numbers]
     from_one = numbers == list(range(1, len(numbers) + 1))  # as R names columns, whatever the labels
     if numbers == list(range(len(numbers))) or (from_one and {"0", "false"} & names):
         return _by_position(table, len(numbers))
@@ -104,7 +104,7 @@ def _by_position(table: Table, columns: int) -> np.ndarray:
 
 def _places(table: Table, places: dict[str, int], advice: str) -> np.ndarray:
     """The column of each class. The first row whose label has none is refused."""
-    found = np.array([places.get(fold(name), -1) for name in table.classes])
+    found = np.array([places.get(name_key(name), -1) for name in table.classes])
     if (lost := found[table.labels] < 0).any():
         row = int(lost.argmax())
         label = quote(table.classes[table.labels[row]])

@@ -27,7 +27,7 @@ class Table:
         columns: The headers of a CSV's features, or the name of an archive's feature array.
         is_test: bool [n] if the file has a test part of its own, else None.
         where: The place of a row's label in its file, for messages.
-        skipped: The headers of the columns that `predictions=True` left out.
+        skipped: The headers of a CSV's columns that were left out.
     """
 
     features: np.ndarray
@@ -132,7 +132,15 @@ def _from_csv(
     if label in (task, text) or (task and task == text):
         raise ValueError("Two of --label, --task-column and --text-column name the same column.")
     others = [name for name in header if name not in (label, task, text)]
-    skipped = [name for name in others if text or (predictions and not cells.has_numbers(name))]
+    if text:
+        skipped, reason = others, "the text is the only input"
+    elif predictions:
+        skipped, reason = (
+            [name for name in others if not cells.has_numbers(name)],
+            None,
+        )  # the report names them
+    else:
+        skipped, reason = list(filter(cells.is_remark, others)), "a text that never changes is no feature"
     features = [name for name in others if name not in skipped]
     if not text and not features:
         raise ValueError("the table has no column of features.")
@@ -146,12 +154,13 @@ def _from_csv(
         )
     labels = numbers[:, -1:] if regression else cells.categories(label)
     tasks = cells.categories(task) if task else None
-    if not text:
-        return _File(numbers[:, : len(features)], tuple(features), labels, tasks, None, True, tuple(skipped))
-    if skipped:
+    x, columns = (cells.texts(text), [text]) if text else (numbers[:, : len(features)], features)
+    if skipped and reason:
         unused = ", ".join(map(quote, skipped[:8]))
-        warnings.warn(f"{path}: the text is the only input, so these are not used: {unused}.", stacklevel=4)
-    return _File(cells.texts(text), (text,), labels, tasks, None, True)
+        warnings.warn(f"{path}: {reason}, so these columns are not used: {unused}.", stacklevel=4)
+    del cells
+    csv_files.release_memory()
+    return _File(x, tuple(columns), labels, tasks, None, is_csv=True, skipped=tuple(skipped))
 
 
 def _from_npz(

@@ -5,18 +5,18 @@ import pytest
 from scipy import ndimage
 
 from natgrad.continual import Settings, Task
-from natgrad.continual.streams import Stream, augment, inputs_of, targets_of
+from natgrad.continual.streams import Stream, augment, shown, targets_of
 
 
 def stream_of(tasks=None, /, **settings):
     return Stream(Settings(**settings), tasks, None)
 
 
-def shown(stream, tasks, rows, task):
+def drawn(stream, tasks, rows, task):
     view = tasks.view._replace(
         **{k: jnp.asarray(v) for k, v in tasks.view._asdict().items() if v is not None}
     )
-    return np.asarray(inputs_of(jnp.asarray(stream.x), view, rows, jnp.asarray(task)))
+    return np.asarray(shown(jnp.asarray(stream.x[rows]), view, jnp.asarray(task)))
 
 
 @pytest.mark.parametrize(("scenario", "heads", "width"), [("task", 5, 2), ("domain", 1, 2), ("class", 1, 10)])
@@ -43,10 +43,10 @@ def test_training_validation_and_test_rows_are_disjoint_and_complete():
 def test_every_task_is_permuted_in_its_own_way_after_padding():
     stream = stream_of(tasks=3, pad=1, scenario="class")
     tasks, rows = stream.draw(0), np.array([5, 5, 5])
-    images = shown(stream, tasks, rows, [0, 1, 2]).reshape(3, 100)
+    images = drawn(stream, tasks, rows, [0, 1, 2]).reshape(3, 100)
     for task, image in enumerate(images):
         np.testing.assert_array_equal(np.sort(image), np.sort(stream.x[5].ravel()))
-        np.testing.assert_array_equal(image, shown(stream, tasks, rows, task)[0].ravel())
+        np.testing.assert_array_equal(image, drawn(stream, tasks, rows, task)[0].ravel())
     assert len(np.unique([*images, stream.x[5].ravel()], axis=0)) == 4
     assert (stream.width, tasks.view.labels[2, 7]) == (30, 27)
 
@@ -56,7 +56,7 @@ def test_rotation_agrees_with_scipy():
     tasks = stream.draw(0)
     for task in range(6):
         expected = ndimage.rotate(stream.x[9], 30 * task, reshape=False, order=1, mode="grid-constant")
-        np.testing.assert_allclose(shown(stream, tasks, np.array([9]), task)[0], expected, atol=1e-5)
+        np.testing.assert_allclose(drawn(stream, tasks, np.array([9]), task)[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("scenario", "heads", "width"), [("task", 4, 4), ("class", 1, 10)])
@@ -97,9 +97,9 @@ def test_uint8_images_stay_bytes_until_they_are_drawn(tmp_path):
     own = stream_of([Task((images, y), (images, y))], pad=1)
     saved = stream_of(data=tmp_path / "images.npz", stream="split", pad=1)
     for stream, expected in [(own, images / 255), (saved, (images - 50) / 100)]:
-        drawn = shown(stream, stream.draw(0), np.arange(10), 0)
-        assert (stream.x.dtype, drawn.dtype, stream.example.dtype) == (np.uint8, np.float32, np.float32)
-        np.testing.assert_allclose(drawn, np.pad(expected, [(0, 0), (1, 1), (1, 1)]), rtol=1e-6)
+        batch = drawn(stream, stream.draw(0), np.arange(10), 0)
+        assert (stream.x.dtype, batch.dtype, stream.example.dtype) == (np.uint8, np.float32, np.float32)
+        np.testing.assert_allclose(batch, np.pad(expected, [(0, 0), (1, 1), (1, 1)]), rtol=1e-6)
     assert stream_of([Task((images[:, 0], y), (images[:, 0], y))]).example.dtype == np.int32  # token ids
     assert stream_of([Task(*[(images % 2, y)] * 2)]).example.max() == 1  # a mask
 

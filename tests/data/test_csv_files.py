@@ -25,7 +25,7 @@ SAVED = {
     "spare separators in some rows": CLEAN.replace("dog", 'dog,,""').replace("label", "label,"),
     "letter case": CLEAN.replace("label", "LABEL"),
     "typographic minus": CLEAN.replace("-", "−"),
-    "full-width digits": CLEAN.replace("1", "１"),
+    "full-width digits": CLEAN.replace("1.", "１．"),
     "numpy.savetxt": "# " + CLEAN,
     "pipes": CLEAN.replace(",", "|"),
     "49 titles": "Pets\n\n" * 49 + CLEAN,
@@ -64,6 +64,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         (CLEAN + CLEAN, "row 5 repeats the header"),
         (CLEAN + "1,5,2,dog", "row 5 has 4 cells"),
         (CLEAN + "\n1,2", "row 6.*no value in column 'label'"),
+        ("sex,a,label\nf,1,cat\nm,2,dog\nf,3,cat\n", "row 2, column 'sex': 'f' is not a number"),
         (CLEAN + "1,,dog", "row 5, column 'mass'.*empty"),
         (CLEAN + "1,2 kg,dog", "row 5, column 'mass': '2 kg' is not a number"),
         (CLEAN + "1,1_2,dog", "row 5, column 'mass': '1_2' is not a number"),
@@ -77,7 +78,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         ("a;label\n1;2.000\n2;500\n", "row 2, column 'label': '2.000' is ambiguous"),
         (CLEAN + "1,2,NA", "row 5, column 'label'.*missing"),
         (CLEAN + '1,2,"NA"\n1,2,NA\n', "row 6, column 'label'.*missing.*in quotes"),
-        (CLEAN + '1,2,""\n', "row 5.*no value in column 'label'"),
+        (CLEAN + '1,2,""\n', "row 5, column 'label'.*missing"),
         (CLEAN + '1,2,"#N/A"\n', "row 5, column 'label'.*missing"),
         ('a,label\n1,"0"\n2,"NA"\n', "row 3, column 'label'.*missing"),
         (CLEAN + "1,2,0.5", "row 5, column 'label'.*no category"),
@@ -102,6 +103,15 @@ def test_a_row_of_data_is_not_taken_for_the_header(read):
         read("0.5,7,2\n0.1,3,1\n", label="2")
     assert read("0,1,2\n0.1,3,1\n", label="2").columns == ("0", "1")
     assert read("a,y\n1,y\n2,n\n", label="y").classes == ("n", "y")
+
+
+def test_columns_that_cannot_be_inputs_are_left_out_with_a_warning(read):
+    with pytest.warns(UserWarning, match="not used: 'source', 'notes'"):
+        table = read("source,a,b,label,notes\nlab,1,yes,cat,\nlab,2,yes,dog,\n")
+    assert table.features.tolist() == [[1, 1], [2, 1]]
+    with pytest.warns(UserWarning, match="not used: 'notes'"):
+        table = read("text,label,notes\nhello,a,\nbye,b,unsure\n", text="text")
+    assert table.features.tolist() == ["hello", "bye"]
 
 
 def test_one_clear_number_settles_the_decimal_mark(read):

@@ -3,11 +3,10 @@
 No task holds a copy of its inputs: batches are scaled, permuted or rotated on the device as they are drawn.
 """
 
-from natgrad.continual.streams.augmentation import augment
 from natgrad.continual.streams.sources import Task
 from natgrad.continual.streams.stream import Stream, Tasks
-from natgrad.continual.streams.views import TaskView, inputs_of, padded, shown, targets_of
+from natgrad.continual.streams.views import TaskView, augment, padded, shown, targets_of
 
-__all__ = ["Stream", "Task", "TaskView", "Tasks", "augment", "inputs_of", "padded", "shown", "targets_of"]
+__all__ = ["Stream", "Task", "TaskView", "Tasks", "augment", "padded", "shown", "targets_of"]
 
 View = TaskView  # until its users have moved

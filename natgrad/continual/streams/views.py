@@ -1,9 +1,13 @@
-"""How a task shows the pool's examples and their targets."""
+"""How a task shows the pool's examples and their targets: scaled, moved, padded and augmented."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+_MARGIN = 8  # a crop moves by up to this part of the side: 4 pixels of CIFAR's 32, as is the custom
 
 
 class TaskView(NamedTuple):
@@ -19,11 +23,6 @@ class TaskView(NamedTuple):
     outputs: Any = None
     black: Any = np.float32(0)
     white: Any = np.float32(255)
-
-
-def inputs_of(pool: jax.Array, view: TaskView, rows: jax.Array, task: jax.Array) -> jax.Array:
-    """`rows` [B] of the pool as they look in `task`, which is one index or one for each row."""
-    return shown(pool[rows], view, task)
 
 
 def targets_of(pool: jax.Array, view: TaskView, rows: jax.Array, task: jax.Array) -> jax.Array:
@@ -43,6 +42,26 @@ def shown(x: Any, view: TaskView, task: Any) -> Any:
         return (picked if view.weights is None else picked * view.weights[task]).sum(0).reshape(image.shape)
 
     return jax.vmap(move, (0, 0 if np.ndim(task) else None))(x, task)
+
+
+def augment(key: jax.Array, images: jax.Array, kinds: Collection[str]) -> jax.Array:
+    """`images` [B, H, W(, C)], each changed in its own way by those of "crop" and "flip" that are in `kinds`.
+
+    A crop shifts the image along both axes and fills the gap with zeros. A flip mirrors half the images.
+    """
+    if not kinds:
+        return images
+    crop_key, flip_key = jax.random.split(key)
+    if "crop" in kinds:
+        shape = images.shape[1:]
+        margins = [max(1, side // _MARGIN) for side in shape[:2]] + [0] * len(shape[2:])
+        framed = jnp.pad(images, [(margin, margin) for margin in (0, *margins)])
+        corners = jax.random.randint(crop_key, (len(images), len(shape)), 0, 2 * jnp.array([margins]) + 1)
+        images = jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, shape))(framed, corners)
+    if "flip" in kinds:
+        mirrored = jax.random.bernoulli(flip_key, shape=(len(images), *[1] * (images.ndim - 1)))
+        images = jnp.where(mirrored, images[:, :, ::-1], images)
+    return images
 
 
 def padded(x: np.ndarray, pad: int, black: Any = 0) -> np.ndarray:
