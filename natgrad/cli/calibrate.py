@@ -49,44 +49,53 @@ def calibrate(
     held = _held_out(labels, holdout, shuffle) if table.is_test is None else table.is_test
 
     probabilities |= len(table.columns) == 1 and "probabilities" in fold(table.columns[0])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fit = inference.fit_temperature(values[~held], labels[~held], probabilities=probabilities)
-    logits, labels = values[held], labels[held]
+    temperature, doubts = _fit(values[~held], labels[~held], probabilities)
+    values, labels = values[held], labels[held]
     if probabilities:
-        inference.brier_score(logits, labels)  # raises unless the held-out rows are probabilities too
-        with np.errstate(divide="ignore"):
-            logits = np.log(logits if values.shape[1] > 1 else np.hstack([np.maximum(1 - logits, 0), logits]))
-    elif values.shape[1] == 1:
-        logits = np.hstack([np.zeros_like(logits), logits])
-
-    stages = {"before": 1.0, "after": fit.temperature}
+        inference.brier_score(values, labels)  # raises unless the held-out rows are probabilities too
+    logits = _logits(values, probabilities)
+    stages = {"before": 1.0, "after": temperature}
     log_p = {stage: scipy.special.log_softmax(logits / t, axis=1) for stage, t in stages.items()}
-    p = {stage: np.exp(value[:, -values.shape[1] :]) for stage, value in log_p.items()}
+    p = {stage: np.exp(value[:, -values.shape[1] :]) for stage, value in log_p.items()}  # the file's columns
     scores = {
         "accuracy": [np.mean(value.argmax(1) == labels) for value in log_p.values()],
         "log loss": [-value[np.arange(len(labels)), labels].mean() for value in log_p.values()],
         "Brier score": [inference.brier_score(value, labels) for value in p.values()],
         f"ECE, {bins} bins": [inference.expected_calibration_error(v, labels, bins=bins) for v in p.values()],
     }
-    print(
-        f"Temperature {fit.temperature:.7g}, fitted on {np.sum(~held):,} rows of {logits.shape[1]} classes."
-    )
-    for notice in notices:
+
+    print(f"Temperature {temperature:.7g}, fitted on {np.sum(~held):,} rows of {logits.shape[1]} classes.")
+    for notice in notices + doubts:
         print("Warning:", notice)
-    for warning in caught:
-        print("Warning:", str(warning.message).replace("probabilities=True", "--probabilities"))
     print(f"\n{f'{held.sum():,} held-out rows':<24}{'before':>12}{'after':>12}")
     for name, (before, after) in scores.items():
         print(f"{name:<24}{before:12.6f}{after:12.6f}")
     if plot:
         with figure(size=(3.4, 3.2)) as (fig, ax):
             for stage, t in stages.items():
-                inference.reliability_diagram(
-                    p[stage], labels, bins=bins, ax=ax, label=f"{stage}, T = {t:.3g}"
-                )
+                name = f"{stage}, T = {t:.3g}"
+                inference.reliability_diagram(p[stage], labels, bins=bins, ax=ax, label=name)
             ax.legend()
             save_figure(fig, plot)
+
+
+def _fit(values: np.ndarray, labels: np.ndarray, probabilities: bool) -> tuple[float, list[str]]:
+    """The temperature, and the warnings of its fit."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            fit = inference.fit_temperature(values, labels, probabilities=probabilities)
+        except ValueError as error:
+            raise ValueError(str(error).replace("probabilities=True", "--probabilities")) from None
+    return fit.temperature, [str(warning.message) for warning in caught]
+
+
+def _logits(values: np.ndarray, probabilities: bool) -> np.ndarray:
+    """[n, classes]. A single column of `values` is the prediction for class 1 of two."""
+    if values.shape[1] == 1:
+        values = np.hstack([np.maximum(1 - values, 0) if probabilities else np.zeros_like(values), values])
+    with np.errstate(divide="ignore"):
+        return np.log(values) if probabilities else values
 
 
 def _held_out(labels: np.ndarray, share: float, seed: int | None) -> np.ndarray:

@@ -101,11 +101,7 @@ class Cells:
                 f"{comma or point} is ambiguous: {',' if comma else '.'!r} may mark decimals or thousands. "
                 "Remove thousands separators, or write one such number with a fourth decimal."
             )
-        matrix, start = np.empty((len(self.table), len(names))), 0
-        for batch in pa.table(numbers).to_batches():  # so that no third copy is held
-            matrix[start : start + len(batch)] = batch.to_tensor().to_numpy()
-            start += len(batch)
-        return matrix
+        return np.concatenate([batch.to_tensor().to_numpy() for batch in pa.table(numbers).to_batches()])
 
     @functools.cached_property
     def _source_lines(self) -> list[str]:

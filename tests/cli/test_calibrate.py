@@ -101,7 +101,6 @@ def test_one_column_is_a_binary_prediction(run):
 
 
 def test_warnings_are_in_the_report(run):
-    assert "pass --probabilities" in run(("a,b,c,label", special.softmax(LOGITS, axis=1), LABELS))
     assert "No best temperature" in run({"logits": LOGITS, "labels": LOGITS.argmax(1)})
 
 
@@ -122,6 +121,7 @@ def test_sorted_rows_must_be_shuffled(run):
         (("z1,z2,z3,label", LOGITS, LABELS % 2 + 1), {}, "first or the second"),
         (("z0,z1,z3,label", LOGITS, LABELS), {}, "'2' belongs to no column"),
         (("a,b,c,label", LOGITS, LABELS), {"probabilities": True}, "sum to 1"),
+        (("a,b,c,label", special.softmax(LOGITS, axis=1), LABELS), {}, "pass --probabilities"),
         (("a,b,c,label", LOGITS, LABELS), {"holdout": 1.0}, "--holdout"),
         (("a,b,c,label", LOGITS, LABELS), {"holdout": 0.001}, "none to score"),
         ({"logits": LOGITS[:, :, None], "labels": LABELS}, {}, "rows, classes"),

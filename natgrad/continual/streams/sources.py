@@ -17,7 +17,7 @@ class Task(NamedTuple):
     """A task of your own. `train` and `test` are (inputs [n, ...], targets).
 
     Inputs are numbers, or texts for a backbone. uint8 images [n, H, W(, C)] reach the network as float32 in
-    [0, 1], unless it scales them itself, and other integers as int32. Targets are integer labels [n] counted
+    [0, 1], and other integers as int32. Targets are integer labels [n] counted
     from 0, or numbers to predict, [n] or [n, k].
     """
 
@@ -53,7 +53,7 @@ def load(settings: Settings, tasks: Sequence[Task] | None, data_dir: str | Path 
 
 
 def with_integer_inputs(task: Task) -> Task:
-    """`task` with inputs that nothing scales."""
+    """`task` with inputs that nothing scales, as stored runs may have held them."""
     train, test = ((np.asarray(x, np.int32), y) for x, y in (task.train, task.test))
     return Task(train, test, task.name)
 
