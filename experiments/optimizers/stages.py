@@ -14,7 +14,7 @@ from experiments.optimizers.protocol import CPU, GPU, OTHERS, Protocol
 from experiments.optimizers.records import Run, add_run, read_runs
 from experiments.optimizers.training import Trainer
 from experiments.optimizers.tuning import search
-from natgrad.optimizer.kfac import POLICY
+from natgrad.optimizer.whitening import PERIOD
 
 OPTIMIZERS = ("adam", "muon", "kfac")
 OTHER_RATES = (0.5, 2.0)  # at which kfac must still train
@@ -92,7 +92,7 @@ def time_steps(setup: Setup, problem: str, optimizers: Sequence[str] = OPTIMIZER
     beyond the median is charged to every run once.
     """
     protocol, runs = setup.protocols[problem], read_runs(setup.runs)
-    stops = [POLICY.period * turn for turn in range(protocol.turns + 2)]
+    stops = [PERIOD * turn for turn in range(protocol.turns + 2)]
     trainers, turns = {}, []
     for name in optimizers:
         setting = tuned(protocol, problem, name, runs.__getitem__)
@@ -104,7 +104,7 @@ def time_steps(setup: Setup, problem: str, optimizers: Sequence[str] = OPTIMIZER
     for (name, trainer), (first, *later) in zip(trainers.items(), seconds, strict=True):
         period = statistics.median(later)
         measured = {
-            "step": period / POLICY.period,
+            "step": period / PERIOD,
             "start": max(first - period, 0),
             "compile": trainer.compile_seconds,
         }

@@ -24,9 +24,9 @@ batch, so call state.tx.update as above, and then:
 optax.lookahead forwards no batch either. Bind it inside your step, and wrap the result:
     bound = optax.GradientTransformation(tx.init, functools.partial(tx.update, batch=batch))"""
 _FLATTENED = (
-    "The model cannot be applied to params, which is one flat vector. If optax.flatten made it so, leave that "
-    "wrapper off natgrad's optimizer, which needs each layer's own array. It can still wrap the other members "
-    "of a chain. The model's error was: "
+    "The model cannot be applied to params, which is one flat vector. If optax.flatten made it so, leave "
+    "that wrapper off natgrad's optimizer, which needs each layer's own array. It can still wrap the other "
+    "members of a chain. The model's error was: "
 )
 _HOLES = (
     "Under optax.masked or optax.partition, params has holes, but the model needs them all. Pass the whole "
@@ -62,12 +62,17 @@ def require_unflattened(model: Objective, params: PyTree, data: Any) -> None:
             raise ValueError(_FLATTENED + str(error)) from error
 
 
+def largest_entry(x: Array) -> Array:
+    """The largest magnitude, or infinity if there is a NaN."""
+    return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(initial=0)
+
+
 def frozen_leaves(grads: Leaves) -> list[Array]:
     """For each leaf, whether the user's gradient is zero throughout, as `optax.freeze` makes it.
 
     Such a leaf stays where it is, whatever its momentum, weight decay, a penalty or its layer would do.
     """
-    return [~(g != 0).any() for g in grads]
+    return [largest_entry(g) == 0 for g in grads]
 
 
 def zero_frozen(leaves: Leaves, frozen: list[Array]) -> Leaves:
@@ -94,7 +99,8 @@ def fingerprint(penalty: ewc.Penalty | None) -> Array:
             x = jnp.float32(term.strength) * jnp.ravel(x).astype(jnp.float32)
             bits = jnp.where(x == 0, 0, x.view(jnp.uint32))
             mixed = bits * (2 * jnp.arange(i, i + x.size, dtype=jnp.uint32) + 1)  # so that the order counts
-            total += (mixed ^ (mixed >> 15)).sum(dtype=jnp.uint32)
+            mixed = (mixed ^ (mixed >> 16)) * jnp.uint32(2654435761)  # or two changes of sign would cancel
+            total += (mixed ^ (mixed >> 13)).sum(dtype=jnp.uint32)
     return total
 
 

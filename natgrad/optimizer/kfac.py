@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -11,46 +10,22 @@ import optax
 from jax import Array
 
 from natgrad import ewc
-from natgrad.branching import when
-from natgrad.checks import PyTree, is_float, require_count, require_scalar
-from natgrad.estimation.in_step import BatchFisher, TracedPart
-from natgrad.model import Data, Objective, as_data, row_count, shapes_of
+from natgrad.checks import PyTree, require_count, require_scalar
+from natgrad.estimation.closures import retraced
+from natgrad.estimation.in_step import BatchFisher
+from natgrad.model import Data, Objective, as_data, shapes_of
 from natgrad.operators.space import Leaves, Space, working_dtype
 from natgrad.optimizer import arguments
-from natgrad.optimizer.blocks import kronecker_estimate
-from natgrad.optimizer.sizing import SizePolicy, SizeState, scale_to_size
+from natgrad.optimizer.preconditioner import Preconditioner
+from natgrad.optimizer.sizing import on_matrices, scale_by_balance, scale_to_size
 from natgrad.optimizer.state import Diagnostics
-from natgrad.optimizer.whitening import Whitening, WhiteningState
-from natgrad.sharding import automatically, mesh_of, placed_like
+from natgrad.optimizer.whitening import initial_whitening, refreshed
+from natgrad.sharding import auto_sharded, mesh_of, placed_like
 
-VERSION = 1
+VERSION = 2
 
-
-@dataclass(frozen=True)
-class KfacPolicy(SizePolicy):
-    """The constants of `kfac`. docs/kfac.md gives the reason for each."""
-
-    rate: float = 0.08
-    noisy_batch: int = 128
-    first_horizon: int = 4
-    last_horizon: int = 20
-    horizon_growth: float = 0.02
-    warm_up: int = 5
-    period: int = 16
-    estimate_weight: float = 0.4
-    damping_change: float = 2.0
-
-    def rate_at(self, step: Array, terms: Array) -> Array:
-        """The rate for a batch of so many terms: as their square root while noise dominates, then level."""
-        warm = jnp.minimum((step + 1).astype(terms.dtype) / self.warm_up, 1)
-        return self.rate * jnp.sqrt(terms / (terms + self.noisy_batch)) * warm
-
-    def momentum_at(self, step: Array) -> Array:
-        """1 − 1/horizon. Gradients go stale fast at first, so the steps that are averaged start few."""
-        return 1 - 1 / jnp.minimum(self.first_horizon + self.horizon_growth * step, self.last_horizon)
-
-
-POLICY = KfacPolicy()
+_WARM_UP = 5  # steps over which the rate rises, while the factors rest on few batches
+_MAX_FACTOR_SIZE = 4096  # beyond this, inverting a factor outweighs the steps in between
 
 
 class KfacState(NamedTuple):
@@ -59,14 +34,14 @@ class KfacState(NamedTuple):
     version: Array
     step: Array  # what schedules read: skipped steps count
     taken: Array  # the steps that were not skipped
-    damping: Array  # that the inverses hold
     momentum: PyTree
-    size: SizeState
-    whitening: Any
+    whitening: Any  # a WhiteningState
+    shares: Any  # of `scale_by_balance`
+    peaks: Array  # of `scale_to_size`
     diagnostics: Diagnostics
 
 
-class _Settings(NamedTuple):
+class _Hyperparameters(NamedTuple):
     learning_rate: Any
     damping: Any
     weight_decay: Any
@@ -83,25 +58,31 @@ def kfac(
     max_factor_size: int | None = None,
     like: PyTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """An optimizer for networks: each layer steps along A⁻¹·(momentum)·G⁻¹, by a size of its own.
+    """An optimizer for networks. A layer with parameters θ, gradient g and Fisher A ⊗ G takes the step
+
+        m ← β·m + g,   M = g + β·m                              Nesterov momentum
+        U = (A + damping·ā·I)⁻¹ · M · (G + damping·ḡ·I)⁻¹       ā and ḡ are the mean eigenvalues
+        V = U with its largest singular values and columns levelled
+        θ ← θ − rate · (size · V/‖V‖ + weight_decay · θ)        size grows with the layer's width and ‖θ‖
 
     Call `tx.update(grads, state, params, batch=batch)`. The gradients may be those of any loss, at any scale,
     and the batch needs no targets. With `penalty=`, an `EWC` whose gradient is not in `grads`, the update
-    adds that gradient to them and the penalty's curvature to the factors.
+    adds that gradient to them and the penalty's curvature to the factors. A leaf whose `grads` are all zero
+    does not move.
 
     Args:
         model: The model whose Fisher gives the factors A and G.
         batch: An example batch. Only its shapes are read.
         learning_rate: Start at 1, and decay it to zero. The first five steps warm up by themselves.
-        weight_decay: Decoupled: a step takes rate·weight_decay·θ off, for a rate of up to 0.08·learning_rate.
+        weight_decay: Decoupled: a step takes rate·weight_decay·θ off, for a rate of up to 0.07·learning_rate.
         mask: Which parameters decay, as in `optax.adamw`: a tree of booleans, or a function that gives one.
         damping: Added to each factor, as a share of its mean eigenvalue.
         max_factor_size: A larger factor keeps only its diagonal. None stands for 4,096.
         like: The whole parameter tree, under `optax.masked` or `optax.partition`. There `update` also
             takes `all_params=`.
     """
-    settings = _Settings(learning_rate, damping, weight_decay)
-    for name, value in settings._asdict().items():
+    given = _Hyperparameters(learning_rate, damping, weight_decay)
+    for name, value in given._asdict().items():
         if not callable(value):
             require_scalar(name, value)
     limit = _MAX_FACTOR_SIZE if max_factor_size is None else max_factor_size
@@ -109,16 +90,16 @@ def kfac(
     example = shapes_of(as_data(model, batch))
 
     def init(params: PyTree) -> KfacState:
-        if not jax.tree.leaves(params):  # an empty group of a partition, or optax.tree_map_params asking
-            return _initial(params, jnp.zeros(0), jnp.zeros(0))
-        part, data = arguments.own_part(model, params, like, example)
-
-        def build(params: PyTree, data: Any) -> tuple[SizeState, WhiteningState]:
-            whitening = _whitening(BatchFisher(part, params, data, limit), params, data)
-            return scale_to_size(whitening.layers, POLICY, decay=0).init(params), whitening.init()
-
-        shapes = jax.eval_shape(functools.partial(automatically, build), params, data)
-        return _initial(params, *jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
+        # For an empty group of a partition, and for optax.tree_map_params, a scalar stands for each part.
+        shapes = (jax.ShapeDtypeStruct((), jnp.float32),) * 3
+        if jax.tree.leaves(params):
+            part, data = arguments.own_part(model, params, like, example)
+            arguments.require_unflattened(part, params, data)
+            build = functools.partial(
+                auto_sharded, functools.partial(_initial_parts, limit, retraced(part, params, data))
+            )
+            shapes = jax.eval_shape(build, params, data)
+        return _initial_state(params, *jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
 
     def update(
         updates: PyTree,
@@ -132,47 +113,17 @@ def kfac(
     ) -> tuple[PyTree, KfacState]:
         if batch is None or params is None:
             raise ValueError(arguments.NO_BATCH)
-        arguments.require_version(state.version, VERSION)
+        arguments.require_version(state, VERSION)
         if not jax.tree.leaves(params):
             return updates, state
         if penalty is not None:
             arguments.require_penalty_on(params, penalty)
         part, data = arguments.own_part(model, params, all_params, as_data(model, batch))
-        now = _Settings(*(value(state.step) if callable(value) else value for value in settings))
-        decays = True if mask is None else mask(params) if _is_function(mask) else mask
-        decays = jax.tree.leaves(jax.tree.broadcast(decays, params))
-        return _compiled_step(limit, part, updates, state, params, data, penalty, now, decays)
+        part = retraced(part, params, data)
+        now = _Hyperparameters(*(value(state.step) if callable(value) else value for value in given))
+        return _compiled_step(limit, part, updates, state, params, data, penalty, now, _decays(mask, params))
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-_MAX_FACTOR_SIZE = 4096  # beyond this, inverting a factor outweighs the steps in between
-
-
-def _is_function(mask: Any) -> bool:
-    """A tree of booleans is callable too if it is an Equinox module."""
-    return all(map(callable, jax.tree.leaves(mask)))
-
-
-def _initial(params: PyTree, size: Any, whitening: Any) -> KfacState:
-    dtype, space = working_dtype(params), Space.of(params)
-
-    def zeros(count: int, dtype: Any) -> list[Array]:
-        return [jnp.zeros((), dtype) for _ in range(count)]  # separate buffers, so that they can be donated
-
-    momentum = space.unflatten(placed_like([jnp.zeros(shape, dtype) for shape in space.shapes], params))
-    report = Diagnostics(*zeros(6, dtype), *zeros(2, jnp.int32))
-    step, taken = zeros(2, jnp.int32)
-    return KfacState(jnp.int32(VERSION), step, taken, jnp.zeros((), dtype), momentum, size, whitening, report)
-
-
-def _whitening(fisher: BatchFisher, params: PyTree, data: Any) -> Whitening:
-    return Whitening(fisher.layers, Space.of(params).shapes, working_dtype(params), mesh_of((params, data)))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _compiled_step(limit: int, model: Objective, grads: PyTree, state: KfacState, *args: Any) -> Any:
-    return automatically(functools.partial(_step, limit, model), grads, state, *args, like=(grads, state))
 
 
 def _step(
@@ -182,101 +133,148 @@ def _step(
     state: KfacState,
     params: PyTree,
     data: Any,
-    penalty: Any,
-    settings: _Settings,
+    penalty: ewc.Penalty | None,
+    given: _Hyperparameters,
     decays: list[Array],
 ) -> tuple[PyTree, KfacState]:
-    fisher = BatchFisher(model, params, data, limit)
-    whitening = _whitening(fisher, params, data)
-    settings = _Settings(*(jnp.asarray(x, whitening.dtype) for x in settings))
-    gradient = _gradient(grads, params, penalty)
-    largest = jnp.stack([jnp.where(jnp.isnan(g), jnp.inf, jnp.abs(g)).max(initial=0) for g in gradient]).max()
-    state, healthy = _refreshed(state, whitening, fisher, penalty, settings.damping, jnp.isfinite(largest))
+    fisher, preconditioner = _curvature(limit, model, params, data)
+    layers, dtype, space = preconditioner.layers, preconditioner.dtype, Space.of(params)
+    learning_rate, damping, weight_decay = (jnp.asarray(x, dtype) for x in given)
+    gradient, frozen = _gradient(grads, params, penalty)
+    largest = jnp.stack([arguments.largest_entry(g) for g in gradient]).max()
+    # Padding alone is no step. With a gradient, it is the last micro-batch of an accumulation.
+    healthy = fisher.valid & jnp.isfinite(largest) & (fisher.has_weight | (largest > 0))
+    whitening, healthy = refreshed(
+        state.whitening,
+        preconditioner,
+        fisher,
+        step=state.taken,
+        damping=damping,
+        penalty=penalty,
+        frozen=frozen,
+        healthy=healthy,
+    )
 
-    terms = jnp.stack([_effective_terms(part, whitening.dtype) for part in fisher.parts]).max()
-    rate = settings.learning_rate * POLICY.rate_at(state.taken, terms)
-    decay = POLICY.momentum_at(state.taken.astype(whitening.dtype))
+    beta = _momentum_at(state.taken.astype(dtype))
+    rate = learning_rate * _rate_at(state.taken.astype(dtype), fisher)
+    unit = jnp.maximum(
+        state.peaks.max(), jnp.maximum(largest, jnp.finfo(dtype).tiny)
+    )  # keeps squares in range
     chain = optax.chain(
-        optax.trace(decay, nesterov=True),
-        optax.stateless(lambda momentum, _: whitening.apply(state.whitening, momentum)),
-        # A penalty holds some directions more than others, which balancing them would undo.
-        scale_to_size(whitening.layers, POLICY, decay, balance=penalty is None),
+        optax.trace(beta, nesterov=True),
+        optax.scale(1 / unit),
         optax.stateless(
-            functools.partial(_decayed, [jnp.where(x, settings.weight_decay, 0) for x in decays])
+            lambda m, _: arguments.zero_frozen(preconditioner.apply(whitening.inverse, m), frozen)
         ),
+        on_matrices(
+            layers,
+            scale_by_balance(layers, None if penalty is None else whitening.data_shares),
+            scale_to_size(layers, space.shapes, beta, unit),
+        ),
+        _add_decayed_weights(weight_decay, decays),
         optax.scale(-rate),
     )
-    old, none = (jax.tree.leaves(state.momentum), state.size), optax.EmptyState()
-    before = optax.TraceState(old[0]), none, state.size, none, none
-    leaves = [x.astype(whitening.dtype) for x in Space.of(params).flatten(params)]
-    steps, (trace, _, size, *_) = chain.update(gradient, before, leaves, largest=largest)
-
-    healthy &= jnp.isfinite(rate * size.step_norm)
-    momentum, size = optax.tree.where(healthy, (trace.trace, size), old)
-    report = state.diagnostics._replace(
-        damping=state.damping,
-        rate=jnp.where(healthy, rate, 0),
-        momentum=decay,
-        step_norm=jnp.where(healthy, rate * size.step_norm, 0),
-        skipped=state.diagnostics.skipped + jnp.where(healthy, 0, 1),
+    old, empty = (jax.tree.leaves(state.momentum), state.shares, state.peaks), optax.EmptyState()
+    weights = arguments.zero_frozen([x.astype(dtype) for x in space.flatten(params)], frozen)
+    step, (trace, _, _, sizing, _, _) = chain.update(
+        gradient, (optax.TraceState(old[0]), empty, empty, old[1:], empty, empty), weights
     )
+
+    step_norm = optax.tree.norm(step)
+    healthy &= jnp.isfinite(step_norm)
+    momentum, shares, peaks = optax.tree.where(healthy, (trace.trace, *sizing), old)
     readable = state.version == VERSION  # no error can be raised here, so another version's step is NaN
-    updates = [
-        jnp.where(healthy & readable, step, jnp.where(readable, 0, jnp.nan)).astype(jnp.result_type(leaf))
-        if is_float(leaf)
-        else jnp.zeros_like(leaf)
-        for step, leaf in zip(steps, jax.tree.leaves(params), strict=True)
-    ]
-    return jax.tree.unflatten(jax.tree.structure(grads), updates), state._replace(
+    step = [jnp.where(healthy & readable, x, jnp.where(readable, 0, jnp.nan)) for x in step]
+    return arguments.as_updates(step, grads, params), state._replace(
         step=state.step + 1,
         taken=state.taken + jnp.where(healthy, 1, 0),
         momentum=jax.tree.unflatten(jax.tree.structure(state.momentum), momentum),
-        size=size,
-        diagnostics=report,
+        whitening=whitening,
+        shares=shares,
+        peaks=peaks,
+        diagnostics=state.diagnostics._replace(
+            damping=whitening.damping,
+            rate=jnp.where(healthy, rate, 0),
+            momentum=beta,
+            step_norm=jnp.where(healthy, step_norm, 0),
+            skipped=state.diagnostics.skipped + jnp.where(healthy, 0, 1),
+        ),
     )
 
 
-def _gradient(grads: PyTree, params: PyTree, penalty: Any) -> Leaves:
-    """The gradient with the penalty's, in the working precision."""
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled_step(limit: int, model: Objective, grads: PyTree, state: KfacState, *args: Any) -> Any:
+    return auto_sharded(functools.partial(_step, limit, model), grads, state, *args, like=(grads, state))
+
+
+def _momentum_at(step: Array) -> Array:
+    """β = 1 − 1/horizon. Gradients go stale fast at first, so the horizon grows from 4 steps to 20."""
+    return 1 - 1 / jnp.minimum(4 + step / 50, 20)
+
+
+def _rate_at(step: Array, fisher: BatchFisher) -> Array:
+    """A step's share of its layer's size: 0.057 for one target in a row, and up to 0.069 for many.
+
+    More targets make a gradient less noisy. More rows do too, but `optax.MultiSteps` hides how many rows a
+    gradient came from.
+    """
+    targets = max(
+        math.prod(part.outputs.shape[1 : part.outputs.ndim - part.model.likelihood.event_ndim])
+        for part in fisher.parts
+    )
+    return 0.04 * math.sqrt(3 - 1 / targets) * jnp.minimum((step + 1) / _WARM_UP, 1)
+
+
+def _gradient(grads: PyTree, params: PyTree, penalty: ewc.Penalty | None) -> tuple[Leaves, list[Array]]:
+    """The gradient with the penalty's, in the working precision, and which leaves are frozen."""
     dtype = working_dtype(params)
     gradient = [g.astype(dtype) for g in Space.of(params).flatten(grads, "grads must be shaped like params.")]
-    if penalty is None:
-        return gradient
-    return [g + pull.astype(dtype) for g, pull in zip(gradient, ewc.gradient(penalty, params), strict=True)]
+    frozen = arguments.frozen_leaves(gradient)
+    if penalty is not None:
+        pull = arguments.zero_frozen(ewc.gradient(penalty, params), frozen)
+        gradient = [g + x.astype(dtype) for g, x in zip(gradient, pull, strict=True)]
+    return gradient, frozen
 
 
-def _effective_terms(part: TracedPart, dtype: Any) -> Array:
-    """The batch's rows, or its tokens, times the share of them that counts: (Σ w)² / (n·Σ w²)."""
-    terms, weights = max(row_count(part.batch), math.prod(part.outputs.shape[:-1])), part.batch.weights
-    if weights is None:
-        return jnp.asarray(terms, dtype)
-    weights = weights.astype(dtype) / weights.max().astype(dtype)
-    return jnp.nan_to_num(terms * weights.mean() ** 2 / (weights**2).mean())
+def _decays(mask: Any, params: PyTree) -> list[Any]:
+    """For each leaf, whether it decays. A tree of booleans is callable too if it is an Equinox module."""
+    if mask is not None and all(map(callable, jax.tree.leaves(mask))):
+        mask = mask(params)
+    return jax.tree.leaves(jax.tree.broadcast(True if mask is None else mask, params))
 
 
-def _decayed(strengths: list[Array], steps: Leaves, leaves: Leaves) -> Leaves:
-    return [step + strength * x for step, strength, x in zip(steps, strengths, leaves, strict=True)]
+def _add_decayed_weights(weight_decay: Array, decays: list[Array]) -> optax.GradientTransformation:
+    """As optax's, whose mask cannot be traced."""
+
+    def decayed(step: Leaves, weights: Leaves) -> Leaves:
+        return [
+            x + jnp.where(on, weight_decay, 0) * w for x, w, on in zip(step, weights, decays, strict=True)
+        ]
+
+    return optax.stateless(decayed)
 
 
-def _refreshed(
-    state: KfacState, whitening: Whitening, fisher: BatchFisher, penalty: Any, damping: Array, finite: Array
-) -> tuple[KfacState, Array]:
-    """The state with new factors if they are due, and whether the step may be taken.
+def _curvature(limit: int, model: Objective, params: PyTree, data: Any) -> tuple[BatchFisher, Preconditioner]:
+    fisher, shapes = BatchFisher(model, params, data, limit), Space.of(params).shapes
+    return fisher, Preconditioner(fisher.layers, shapes, working_dtype(params), mesh_of((params, data)))
 
-    They are due at steps 0, 1, 2, 4, 8, ..., then once a period, and whenever the damping has moved far.
-    """
-    taken, change = state.taken, POLICY.damping_change
-    early = (taken < POLICY.period) & (taken & (taken - 1) == 0)
-    moved = (damping > change * state.damping) | (state.damping > change * damping)
-    due = early | (taken % POLICY.period == 0) | moved
 
-    def refresh(old: tuple[WhiteningState, Array, Array]) -> Any:
-        weight = jnp.maximum(POLICY.estimate_weight, 1 / (taken + 1).astype(whitening.dtype))
-        hessian = None if penalty is None else ewc.curvature(penalty)
-        new = whitening.refresh(old[0], kronecker_estimate(fisher, taken), weight, damping, hessian)
-        sound = new.fisher.is_finite() & new.inverse.is_finite()
-        return *optax.tree.where(sound, (new, damping), old[:2]), sound
+def _initial_parts(limit: int, model: Objective, params: PyTree, data: Any) -> tuple[Any, Any, Array]:
+    """The state's `whitening`, `shares` and `peaks`."""
+    _, preconditioner = _curvature(limit, model, params, data)
+    layers, shapes = preconditioner.layers, preconditioner.shapes
+    sizing = on_matrices(layers, scale_by_balance(layers, None), scale_to_size(layers, shapes, 0.0, 1.0))
+    shares, peaks = sizing.init([jnp.zeros(shape, preconditioner.dtype) for shape in shapes])
+    return initial_whitening(preconditioner), shares, peaks
 
-    healthy = finite & fisher.valid
-    factors, held, sound = when(due & healthy, refresh, (state.whitening, state.damping, jnp.array(True)))
-    return state._replace(whitening=factors, damping=held), healthy & sound
+
+def _initial_state(params: PyTree, whitening: Any, shares: Any, peaks: Array) -> KfacState:
+    dtype, space = working_dtype(params), Space.of(params)
+
+    def zeros(count: int, dtype: Any) -> list[Array]:
+        return [jnp.zeros((), dtype) for _ in range(count)]  # separate buffers, so that they can be donated
+
+    momentum = space.unflatten(placed_like([jnp.zeros(shape, dtype) for shape in space.shapes], params))
+    report = Diagnostics(*zeros(6, dtype), *zeros(2, jnp.int32))
+    step, taken = zeros(2, jnp.int32)
+    return KfacState(jnp.int32(VERSION), step, taken, momentum, whitening, shares, peaks, report)

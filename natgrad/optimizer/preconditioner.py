@@ -1,10 +1,10 @@
 """The Kronecker preconditioner of both optimizers: a layer's gradient M becomes A⁻¹·M·G⁻¹.
 
-A and G are running means of the factors of the layer's Fisher, F ≈ A ⊗ G. A leaf outside the layers is divided
-by its diagonal Fisher. The optimizers differ in when they estimate and invert, and in how they damp:
+A and G are running means of the factors of the layer's Fisher, F ≈ A ⊗ G. A leaf outside the layers is
+divided by its diagonal Fisher. The optimizers differ in when they estimate and invert, and in how they damp:
 
-    kfac               (A/ā + d·I)⁻¹·M·(G/ḡ + d·I)⁻¹                  `Preconditioner.relative_inverse`
-    natural_gradient   (A + π·ā·I)⁻¹·M·(G + π·ḡ·I)⁻¹, π = √(d/(ā·ḡ))   `Preconditioner.damped_inverse`
+    kfac               (A + d·ā·I)⁻¹·M·(G + d·ḡ·I)⁻¹, up to its scale   `relatively_damped`
+    natural_gradient   (A + π·ā·I)⁻¹·M·(G + π·ḡ·I)⁻¹, π = √(d/(ā·ḡ))    `Preconditioner.damped_inverse`
 
 Here d is the damping, and ā and ḡ are the factors' mean eigenvalues.
 """
@@ -33,6 +33,7 @@ from natgrad.operators.blocks import (
     in_form,
     partial_traces_of,
     sandwich,
+    trace_of,
 )
 from natgrad.operators.space import Leaves
 from natgrad.optimizer.inverses import diagonals, mean_eigenvalues, shifted_inverses
@@ -110,20 +111,27 @@ class Preconditioner:
 
     @precise
     def with_penalty(self, curvature: Blocks, hessian: Operator | None) -> Blocks:
-        """The sum with a penalty's Hessian: for a layer, the Kronecker product with the sum's partial traces."""
+        """The sum with a penalty's Hessian. A layer gets the Kronecker product with its partial traces."""
         if hessian is None:
             return curvature
 
         def cast(arrays: Any) -> Any:
             return jax.tree.map(lambda x: x.astype(self.dtype), arrays)
 
-        factors = [
-            from_partial_traces([partial_traces_of(*pair), cast(hessian.partial_traces(block))])
-            for pair, block in zip(curvature.factors, self.blocks, strict=True)
-        ]
+        def summed(own: Pair, block: Block) -> Pair:
+            added = cast(hessian.partial_traces(block))
+            total = from_partial_traces([partial_traces_of(*own), added])
+            held = trace_of(added[0]) > 0  # elsewhere the factors stay exactly as they are
+            a, g = (
+                jnp.where(held.reshape(-1, *[1] * (x.ndim - 1)), x, y)
+                for x, y in zip(total, own, strict=True)
+            )
+            return a, g
+
+        factors = [summed(own, block) for own, block in zip(curvature.factors, self.blocks, strict=True)]
         pairs = zip(curvature.diagonal, cast(jax.tree.leaves(hessian.diagonal())), strict=True)
         diagonal = [None if own is None else own + added for own, added in pairs]
-        return Blocks(tuple((a, g) for a, g in factors), tuple(diagonal))
+        return Blocks(tuple(factors), tuple(diagonal))
 
     def without_frozen(self, curvature: Blocks, frozen: Sequence[Array]) -> Blocks:
         """The curvature of the leaves that train, where a layer's weight or its bias is frozen.
@@ -147,12 +155,12 @@ class Preconditioner:
         return curvature._replace(factors=tuple((restricted(a, block), g) for (a, g), block in pairs))
 
     @precise
-    def relative_inverse(self, curvature: Blocks, damping: Scalar) -> Blocks:
-        """(X/x̄ + damping·I)⁻¹ for each factor or diagonal X. One that is zero gives the identity."""
+    def normalised_inverse(self, curvature: Blocks) -> Blocks:
+        """(X/x̄)⁻¹ for each factor or diagonal X. One that is zero gives the identity."""
         factors, info = jax.tree.leaves(_as_factors(curvature)), jnp.finfo(self.dtype)
         means = mean_eigenvalues(factors)
         sizes = np.concatenate([[x.shape[1] if x.ndim == 3 else 1] * len(x) for x in factors])
-        shifts = jnp.maximum(damping, _ROUNDING_MARGIN * info.eps * sizes.astype(self.dtype))
+        shifts = _ROUNDING_MARGIN * info.eps * sizes.astype(self.dtype)
         known = means > info.tiny
         scales, shifts = jnp.where(known, 1 / means, 0), jnp.where(known, shifts, 1)
         return _shaped_like(shifted_inverses(factors, scales, shifts, self.mesh), curvature)

@@ -1,100 +1,102 @@
-"""The direction of `kfac`: running Kronecker factors, inverted under a damping relative to their size.
+"""`kfac`'s use of the preconditioner: when it estimates the factors, and when it inverts them.
 
 Only the shapes of the factors matter, so the direction has no meaningful length. `sizing` gives it one.
 """
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 from jax import Array
 
-from natgrad.checks import Scalar
-from natgrad.operators import Operator
-from natgrad.operators.base import precise
-from natgrad.operators.blocks import (
-    assemble,
-    diagonal_of,
-    from_partial_traces,
-    in_form,
-    partial_traces_of,
-    sandwich,
-)
-from natgrad.operators.space import Leaves
-from natgrad.optimizer.blocks import BlockDirection, Blocks, running_mean
-from natgrad.optimizer.inverses import mean_eigenvalues, shifted_inverses
+from natgrad import ewc
+from natgrad.branching import when
+from natgrad.estimation.in_step import BatchFisher
+from natgrad.operators.blocks import trace_of
+from natgrad.optimizer import arguments
+from natgrad.optimizer.preconditioner import Blocks, Preconditioner, relatively_damped
 
-# Rounding moves the eigenvalues of a factor of size n and mean eigenvalue 1 by about n·ε at most.
-_ROUNDING_MARGIN = 4
+PERIOD = 16  # steps between estimates, which spreads the cost of inverting
+_EARLY_ESTIMATES = (0, 1, 2, 4, 8)  # the steps before the first period ends, while the factors change fast
+_ESTIMATE_WEIGHT = 0.4  # of a new estimate in the running mean
+_DAMPING_CHANGE = 2.0  # a schedule that moves the damping by this factor has the factors inverted at once
 
 
 class WhiteningState(NamedTuple):
     fisher: Blocks  # the running mean of the estimates
     inverse: Blocks
+    estimates: Array  # how many the mean has taken in
+    damping: Array  # that the inverse holds
+    fingerprint: Array  # of the penalty that the inverse holds
+    data_shares: tuple[Array, ...]  # tr F / tr(F + the penalty's Hessian), for each group of each layer
 
 
-class Whitening(BlockDirection):
-    """M becomes (A/ā + d·I)⁻¹·M·(G/ḡ + d·I)⁻¹, for the mean eigenvalues ā and ḡ and the damping d."""
+def initial_whitening(preconditioner: Preconditioner) -> WhiteningState:
+    dtype = preconditioner.dtype
+    shares = tuple(jnp.zeros(block.sizes[0], dtype) for block in preconditioner.blocks)
+    return WhiteningState(*preconditioner.init(), jnp.int32(0), jnp.zeros((), dtype), jnp.uint32(0), shares)
 
-    def init(self) -> WhiteningState:
-        return WhiteningState(self.zeros(), self.zeros())
 
-    @precise
-    def refresh(
-        self,
-        state: WhiteningState,
-        estimate: Blocks,
-        weight: Scalar,
-        damping: Scalar,
-        hessian: Operator | None,
-    ) -> WhiteningState:
-        """Move the running mean towards `estimate` by `weight`, and invert it.
+def _estimated(
+    state: WhiteningState, preconditioner: Preconditioner, fisher: BatchFisher, step: Array, allowed: Array
+) -> tuple[WhiteningState, Array, Array]:
+    """The state with the batch's factors in its mean if they are due, whether they were, and if finite.
 
-        A penalty's `hessian` is added after the damping, which so stays relative to the data's Fisher. The
-        directions that a stiff penalty leaves free are then not drowned by it.
-        """
-        fisher = running_mean(state.fisher, estimate, weight)
-        rows = fisher._replace(diagonal=jax.tree.map(lambda d: d.reshape(1, -1), fisher.diagonal))
-        if hessian is not None:
-            rows, damping = self._with_penalty(jax.tree.map(lambda x: _damped(x, damping), rows), hessian), 0
-        inverses = jax.tree.unflatten(
-            jax.tree.structure(rows), self._inverses(jax.tree.leaves(rows), damping)
+    A batch of padding has no factors, so the estimate waits for the next batch.
+    """
+    early = len(_EARLY_ESTIMATES)
+    count = state.estimates
+    due_at = jnp.where(
+        count < early, jnp.array(_EARLY_ESTIMATES, count.dtype)[count], PERIOD * (count - early + 1)
+    )
+    due = allowed & fisher.has_weight & (step >= due_at)
+    weight = jnp.maximum(_ESTIMATE_WEIGHT, 1 / (count + 1).astype(preconditioner.dtype))
+    mean, finite = when(
+        due,
+        lambda old: preconditioner.averaged(old[0], fisher, step, weight),
+        (state.fisher, jnp.array(True)),
+    )
+    return state._replace(fisher=mean, estimates=count + jnp.where(due & finite, 1, 0)), due, finite
+
+
+def refreshed(
+    state: WhiteningState,
+    preconditioner: Preconditioner,
+    fisher: BatchFisher,
+    *,
+    step: Array,
+    damping: Array,
+    penalty: ewc.Penalty | None,
+    frozen: list[Array],
+    healthy: Array,
+) -> tuple[WhiteningState, Array]:
+    """The state for this step, and whether the step is still `healthy`. One that is not changes nothing."""
+    state, fresh, finite = _estimated(state, preconditioner, fisher, step, healthy)
+    mean, fingerprint, healthy = state.fisher, arguments.fingerprint(penalty), healthy & finite
+    moved = (damping > _DAMPING_CHANGE * state.damping) | (state.damping > _DAMPING_CHANGE * damping)
+    stale = fresh | moved | (fingerprint != state.fingerprint) | (step == 0)
+
+    def invert(old: tuple[WhiteningState, Array]) -> tuple[WhiteningState, Array]:
+        # The damping is relative to the data's Fisher alone, or a stiff penalty would raise it until it
+        # drowned the directions that the penalty leaves free.
+        own = relatively_damped(preconditioner.without_frozen(mean, frozen), damping)
+        total = own
+        if penalty is not None:
+            total = preconditioner.with_penalty(own, ewc.curvature(penalty))
+            total = preconditioner.without_frozen(total, frozen)
+        inverse = preconditioner.normalised_inverse(total)
+        new = old[0]._replace(
+            inverse=inverse, damping=damping, fingerprint=fingerprint, data_shares=_trace_ratios(own, total)
         )
-        return WhiteningState(fisher, jax.tree.map(lambda x, like: x.reshape(like.shape), inverses, fisher))
+        sound = inverse.is_finite()
+        return optax.tree.where(sound, new, old[0]), sound
 
-    def apply(self, state: WhiteningState, gradient: Leaves) -> Leaves:
-        pairs = zip(self.blocks, state.inverse.factors, strict=True)
-        matrices = [sandwich(a, block.gather(gradient), g) for block, (a, g) in pairs]
-        rest = [None if d is None else d * x for d, x in zip(state.inverse.diagonal, gradient, strict=True)]
-        return assemble(self.blocks, matrices, rest)
-
-    def _with_penalty(self, fisher: Blocks, hessian: Operator) -> Blocks:
-        """For each layer, the Kronecker product with the partial traces of the sum."""
-
-        def cast(arrays: Any) -> Any:
-            return jax.tree.map(lambda x: x.astype(self.dtype), arrays)
-
-        factors = [
-            from_partial_traces([partial_traces_of(*pair), cast(hessian.partial_traces(block))])
-            for pair, block in zip(fisher.factors, self.blocks, strict=True)
-        ]
-        pairs = zip(fisher.diagonal, cast(jax.tree.leaves(hessian.diagonal())), strict=True)
-        diagonal = [None if d is None else d + extra.reshape(d.shape) for d, extra in pairs]
-        return Blocks(tuple((a, g) for a, g in factors), tuple(diagonal))
-
-    def _inverses(self, factors: list[Array], damping: Scalar) -> list[Array]:
-        """(X/x̄ + damping·I)⁻¹ for each factor X. One that is zero gives the identity."""
-        info, means = jnp.finfo(self.dtype), mean_eigenvalues(factors)
-        sizes = np.concatenate([[x.shape[1] if x.ndim == 3 else 1] * len(x) for x in factors])
-        shifts = jnp.maximum(damping, _ROUNDING_MARGIN * info.eps * sizes.astype(self.dtype))
-        known = means > info.tiny
-        return shifted_inverses(
-            factors, jnp.where(known, 1 / means, 0), jnp.where(known, shifts, 1), self.mesh
-        )
+    no_factors: Any = ()  # they stay outside the branch, which would copy them
+    state, sound = when(stale & healthy, invert, (state._replace(fisher=no_factors), jnp.array(True)))
+    return state._replace(fisher=mean), healthy & sound
 
 
-def _damped(factor: Array, damping: Scalar) -> Array:
-    """X + damping·x̄·I, for each group."""
-    shift = damping * diagonal_of(factor).mean(1, keepdims=True)
-    return factor + in_form(jnp.broadcast_to(shift, factor.shape[:2]), factor.ndim)
+def _trace_ratios(part: Blocks, whole: Blocks) -> tuple[Array, ...]:
+    """For each group of each layer, tr(A ⊗ G) in `part` over that in `whole`, or 1 if both are zero."""
+    traces = ([trace_of(a) * trace_of(g) for a, g in blocks.factors] for blocks in (part, whole))
+    return tuple(jnp.where(x < total, x / total, 1) for x, total in zip(*traces, strict=True))

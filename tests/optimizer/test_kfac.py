@@ -1,7 +1,5 @@
 """`natgrad.kfac` as users call it. Most tests share one compiled update."""
 
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +16,6 @@ from tests.training import MODEL, apply, problem, train
 pytestmark = pytest.mark.float32
 gradient = jax.jit(jax.grad(MODEL.loss))
 apply_updates = jax.jit(optax.apply_updates)
-STORED = Path(__file__).parents[1] / "formats" / "kfac-v1.msgpack"  # after three steps from `start`
 LINEAR = natgrad.Model(lambda w, x: x @ w, Gaussian())
 
 
@@ -28,13 +25,17 @@ def start():
     return params, batch._replace(weights=np.ones(32, np.float32))
 
 
-def run(params, batch, steps, change=lambda grads, step: grads, seen=None, **options):
+def run(
+    params, batch, steps, change=lambda grads, step: grads, seen=None, penalty=lambda step: None, **options
+):
     """Every step's update, and the last state. The optimizer sees no targets."""
     tx = natgrad.kfac(MODEL, batch, **options)
     state, history = tx.init(params), []
     for step in range(steps):
         data = (batch if seen is None else seen(step))._replace(targets=None)
-        updates, state = tx.update(change(gradient(params, batch), step), state, params, batch=data)
+        updates, state = tx.update(
+            change(gradient(params, batch), step), state, params, batch=data, penalty=penalty(step)
+        )
         params = apply_updates(params, updates)
         history.append(flatten(updates))
     return np.array(history), state
@@ -42,6 +43,10 @@ def run(params, batch, steps, change=lambda grads, step: grads, seen=None, **opt
 
 def times(factor, tree):
     return jax.tree.map(lambda x: np.float32(factor) * np.asarray(x), tree)
+
+
+def cosine(x, y):
+    return np.dot(x, y) / np.linalg.norm(x) / np.linalg.norm(y)
 
 
 def test_a_linear_model_takes_the_steps_of_the_formula():
@@ -58,7 +63,7 @@ def test_a_linear_model_takes_the_steps_of_the_formula():
         direction = inverse @ (g + beta * momentum)
         peak = max(np.linalg.norm(direction), beta**0.5 * peak)
         length = max(np.linalg.norm(direction), peak / 3)
-        rate = 0.5 * 0.08 * (32 / (32 + 128)) ** 0.5 * min((t + 1) / 5, 1)
+        rate = 0.5 * 0.04 * 2**0.5 * min((t + 1) / 5, 1)
         step, state = tx.update(g.astype(np.float32), state, w, batch=batch)
         np.testing.assert_allclose(step, -rate * (4**0.5 * direction / length + 0.3 * 2.0), rtol=1e-4)
 
@@ -99,8 +104,93 @@ def test_a_late_change_of_damping_takes_effect_at_once(start):
     assert np.linalg.norm(jumping[201] - steady[201]) > 0.5 * np.linalg.norm(steady[201])
 
 
-def test_a_layer_comes_to_rest_when_its_gradient_stops(start):
-    steps, _ = run(*start, 150, lambda grads, step: times(step < 5, grads), learning_rate=0.1)
+def test_a_batch_of_padding_alone_is_no_step(start):
+    _, batch = start
+    padding = batch._replace(weights=0 * batch.weights)
+    steps, _ = run(*start, 6, lambda grads, t: times(t != 2, grads), lambda t: padding if t == 2 else batch)
+    assert not steps[2].any()
+    np.testing.assert_array_equal(np.delete(steps, 2, 0), run(*start, 5)[0])
+
+
+def test_an_estimate_that_falls_on_padding_waits_for_the_next_batch(start):
+    _, batch = start
+    padding, other = (
+        batch._replace(weights=0 * batch.weights),
+        batch._replace(inputs=batch.inputs[:, ::-1] * 5),
+    )
+
+    def with_at_17(data):
+        return run(*start, 18, seen=lambda t: {16: padding, 17: data}.get(t, batch), learning_rate=0.1)[0]
+
+    same, changed = with_at_17(batch), with_at_17(other)
+    assert same[16].all() and cosine(same[17], changed[17]) < 0.99
+
+
+@pytest.mark.parametrize("frozen", ["b1", "w1", "scale"])
+def test_a_leaf_stops_with_its_gradient_whatever_momentum_decay_and_penalty_would_do(start, frozen):
+    params, _ = start
+    penalty = natgrad.EWC(Diagonal.of(jax.tree.map(jnp.ones_like, params)), times(2, params), 0.1)
+    own = flatten({name: np.full(x.shape, name == frozen, float) for name, x in params.items()}) == 1
+    steps, _ = run(
+        *start,
+        6,
+        lambda grads, t: grads | {frozen: times(t < 3, grads[frozen])},
+        penalty=lambda _: penalty,
+        weight_decay=0.1,
+    )
+    assert steps[:3].all() and steps[:, ~own].all() and not steps[3:, own].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("max_factor_size", [None, 1])
+def test_a_layer_with_a_frozen_bias_steps_as_one_without_it(start, max_factor_size):
+    params, batch = start
+    params, batch = params | {"b1": jnp.ones(3)}, batch._replace(inputs=batch.inputs + 3)
+    options = {"weight_decay": 0.1, "max_factor_size": max_factor_size}
+    freeze = optax.freeze({name: name == "b1" for name in params})
+    actual, _, _ = train(MODEL, optax.chain(freeze, natgrad.kfac(MODEL, batch, **options)), params, batch, 5)
+    model = natgrad.Model(lambda p, x: apply(p | {"b1": params["b1"]}, x), MODEL.likelihood)
+    rest = {name: x for name, x in params.items() if name != "b1"}
+    expected, _, _ = train(model, natgrad.kfac(model, batch, **options), rest, batch, 5)
+    np.testing.assert_allclose(flatten(actual), flatten(params | expected), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("structure", ["diagonal", "kfac"])
+def test_the_steps_are_continuous_in_the_strength_of_a_penalty_down_to_none(start, structure):
+    params, batch = start
+    fisher = natgrad.fisher(MODEL, params, batch, structure=structure)
+
+    def under(fisher, strength):
+        return run(*start, 6, penalty=lambda _: natgrad.EWC(fisher, times(0.5, params), strength))[0]
+
+    plain, _ = run(*start, 6)
+    for steps in (under(fisher, 0.0), under(fisher, 1e-12), under(0 * fisher, 1.0)):
+        np.testing.assert_allclose(steps, plain, atol=1e-5)
+    distances = [np.linalg.norm(under(fisher, strength) - plain) for strength in (1e-4, 1e-3, 1e-2)]
+    np.testing.assert_allclose(np.divide(distances[1:], distances[:-1]), 10, rtol=0.2)
+
+
+@pytest.mark.parametrize("before", ["none", "weak", "mirrored"])
+def test_a_new_penalty_counts_from_its_first_step(before):
+    """The mirrored penalty differs only off its diagonal, where it holds w₀ − w₁ in place of w₀ + w₁."""
+    w, batch = jnp.zeros(2), natgrad.Batch(np.eye(2, dtype=np.float32))
+
+    def holding(direction, strength):
+        return natgrad.EWC(
+            natgrad.fisher(LINEAR, w, natgrad.Batch(np.float32([direction])), structure="kfac"), w, strength
+        )
+
+    old = {"none": None, "weak": holding([1, 1], 1e-3), "mirrored": holding([1, -1], 1e4)}[before]
+    tx, g = natgrad.kfac(LINEAR, batch), np.float32([1, 0])
+    state = tx.init(w)
+    for penalty in [old] * 18 + [holding([1, 1], 1e4)]:
+        step, state = tx.update(g, state, w, batch=batch, penalty=penalty)
+    assert cosine(step, [-1, 1]) > 0.9999
+
+
+def test_a_layer_comes_to_rest_as_its_gradient_fades(start):
+    steps, _ = run(*start, 150, lambda grads, step: times(1 if step < 5 else 1e-12, grads), learning_rate=0.1)
     assert np.abs(steps[-1]).max() < 0.01 * np.abs(steps[4]).max()
 
 
@@ -117,16 +207,17 @@ def test_weight_decay_is_apart_from_the_gradient_and_follows_its_mask(start):
         )
 
 
-def test_a_stored_state_carries_on_and_a_newer_one_gives_no_step(start):
+def test_a_stored_state_carries_on_and_another_version_gives_no_step(start):
     (params, batch), (_, state) = start, run(*start, 3)
     tx, grads, batch = natgrad.kfac(MODEL, batch), gradient(*start), batch._replace(targets=None)
-    restored = serialization.from_bytes(tx.init(params), STORED.read_bytes())
-    np.testing.assert_allclose(
-        *(flatten(tx.update(grads, s, params, batch=batch)[0]) for s in (restored, state)), atol=1e-5
+    restored = serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
+    np.testing.assert_array_equal(
+        *(flatten(tx.update(grads, s, params, batch=batch)[0]) for s in (restored, state))
     )
-    newer = state._replace(version=jnp.int32(99))
-    with pytest.raises(ValueError, match="version 99"):
-        tx.update(grads, newer, params, batch=batch)
+    older, newer = (state._replace(version=jnp.int32(version)) for version in (1, 99))
+    for other in (older, newer, serialization.to_state_dict(state)):
+        with pytest.raises(ValueError, match="upgrade_state"):
+            tx.update(grads, other, params, batch=batch)
     assert np.isnan(flatten(jax.jit(tx.update)(grads, newer, params, batch=batch)[0])).all()
 
 
