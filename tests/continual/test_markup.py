@@ -1,5 +1,10 @@
 import csv
+from pathlib import Path
+from xml.etree import ElementTree
 
+import pytest
+
+from natgrad.continual import plot, read_record
 from natgrad.continual.reports.markup import as_csv, as_latex, as_markdown
 
 CELLS = [["method", "a|b %"], ["1e3", "0.50"], [r"[x]_*$\<", "-1.0 ± 0.1"]]
@@ -30,3 +35,14 @@ def test_a_spreadsheet_runs_no_name_or_heading():
     text = as_csv([{"method": '=1,"2"', "score": -0.5}, {"method": "b", "@own": 1}])
     expected = [["method", "score", "'@own"], ['\'=1,"2"', "-0.5", ""], ["b", "", "1"]]
     assert list(csv.reader(text.splitlines())) == expected
+
+
+@pytest.mark.slow
+def test_a_legend_shows_a_name_that_starts_with_an_underscore(tmp_path):
+    record = read_record(Path(__file__).parent / "formats/record-2.json")
+    plot({"_old": record}, tmp_path, formats=["svg"])
+    for figure in ("average", "memory"):
+        assert (
+            f"_old: {record.methods[0].name}"
+            in ElementTree.parse(tmp_path / f"{figure}.svg").getroot().itertext()
+        )

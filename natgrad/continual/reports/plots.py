@@ -45,9 +45,17 @@ def plot(records: Record | dict[str, Record], out: str | Path, *, formats: Seque
 
 
 def _band(ax: Any, x: Any, values: Any, **style: Any) -> Any:
+    """Draw the mean of `values` [seeds, points] in percent, within its standard error. Returns the line."""
     mean, error = mean_and_error(100 * np.asarray(values))
     ax.fill_between(x, mean - error, mean + error, color=style["color"], alpha=0.18, linewidth=0)
     return ax.plot(x, mean, **style)[0]
+
+
+def _legend(fig: Figure, artists: dict[str, Any]) -> None:
+    """The names are set afterwards, since matplotlib 3.9 leaves out one that starts with an underscore."""
+    legend = fig.legend(artists.values(), [" "] * len(artists), loc="outside right center")
+    for text, name in zip(legend.get_texts(), artists, strict=True):
+        text.set_text(plain(name))
 
 
 def _style(index: int, one: Series) -> dict[str, Any]:
@@ -61,6 +69,7 @@ def _style(index: int, one: Series) -> dict[str, Any]:
 
 
 def _average(every: list[Series]) -> Figure | None:
+    """The mean accuracy on the tasks so far, after each task."""
     if not any(one.finished for one in every):
         return None
     with figure(size=(5.8, 3.2)) as (fig, ax):
@@ -82,7 +91,7 @@ def _average(every: list[Series]) -> Figure | None:
         )
         ax.title.set_wrap(True)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        fig.legend(lines.values(), map(plain, lines), loc="outside right center")
+        _legend(fig, lines)
         return fig
 
 
@@ -108,7 +117,7 @@ def _memory(every: list[Series]) -> Figure | None:
             xlabel="Stored bytes", ylabel=f"Final mean {score_name(every)} (%)", title=plain(caption(every))
         )
         ax.title.set_wrap(True)
-        fig.legend(points.values(), map(plain, points), loc="outside right center")
+        _legend(fig, points)
         return fig
 
 
@@ -131,6 +140,7 @@ def _panels(series: list[Series], height: float) -> Iterator[tuple[Figure, Any]]
 
 
 def _tasks(every: list[Series]) -> Figure | None:
+    """Each task's accuracy through training."""
     if not (series := [one for one in every if one.finished]):
         return None
     most = max(one.record.settings.tasks or 1 for one in series)
@@ -151,6 +161,7 @@ def _tasks(every: list[Series]) -> Figure | None:
 
 
 def _matrices(every: list[Series]) -> Figure | None:
+    """The accuracy on each task, after each task."""
     if not (series := [one for one in every if one.finished]):
         return None
     with _panels(series, 2.1) as (fig, axes):
@@ -187,7 +198,7 @@ def _sweeps(every: list[Series]) -> Figure | None:
                 ax.set_xscale("log")
             else:
                 ax.set_xscale("symlog", linthresh=min(abs(value) for value in values if value))
-            ax.set_xlabel(plain(name.capitalize()))
+            ax.set_xlabel(plain(name))
             for index, one in members:
                 axis, chosen = grid_axes(one.method)[name], one.record.chosen[one.method.name]
                 trials = [one.record.trials(one.method, chosen | {name: value}) for value in axis]
@@ -198,7 +209,7 @@ def _sweeps(every: list[Series]) -> Figure | None:
                 lines[one.label] = _band(ax, axis, scores, **_style(index, one))
         axes.flat[0].set_ylabel(f"Final validation {score_name(every)} (%)")
         fig.suptitle(plain(caption(every)), fontsize=9, wrap=True)
-        fig.legend(lines.values(), map(plain, lines), loc="outside right center")
+        _legend(fig, lines)
         return fig
 
 

@@ -162,19 +162,19 @@ def _cells(records: Record | dict[str, Record], with_settings: bool) -> list[lis
 
         return [cell(row) for row in rows]
 
-    def plain(name: str, spec: str = "") -> list[str]:
+    def as_is(name: str, spec: str = "") -> list[str]:
         values = [row[name] for row in rows]
         return ["" if x is None else format(x, spec or "g" * isinstance(x, float)) for x in values]
 
     uneven = any(len(set(one.record.settings.classes_per_task)) > 1 for one in every)
     headings = _PERCENT | {"average": f"{score_name(every)} %"}
-    columns = [("method", plain("method"))]
+    columns = [("method", as_is("method"))]
     columns += [
         (text, measured(k, 100, "z.1f")) for k, text in headings.items() if uneven or "pooled" not in k
     ]
     columns += [(one_line(name), measured(name, 1, ".4g")) for name in metrics]
-    columns += [("seconds", plain("seconds", ".1f")), ("stored bytes", plain("stored bytes", ","))]
-    columns += [(one_line(name), plain(name)) for name in (*_SETTINGS, *hyperparameters) if with_settings]
+    columns += [("seconds", as_is("seconds", ".1f")), ("stored bytes", as_is("stored bytes", ","))]
+    columns += [(one_line(name), as_is(name)) for name in (*_SETTINGS, *hyperparameters) if with_settings]
     columns += [
         ("seeds", [f"{r['seeds']}" + f" (+{r['diverged']} diverged)" * bool(r["diverged"]) for r in rows])
     ]
