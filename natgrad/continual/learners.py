@@ -5,12 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from natgrad.continual.learner import Learner
 from natgrad.continual.methods import Method
 from natgrad.continual.networks import make_network
-from natgrad.continual.networks.pixels import takes_bytes
 from natgrad.continual.networks.pretrained import backbone_of, has_fixed_features, through_backbone  # noqa: F401
 from natgrad.continual.settings import Settings
 from natgrad.continual.streams import Stream
@@ -19,11 +16,7 @@ features_stand_still = has_fixed_features
 
 
 def scales_pixels(stream: Stream, own: Callable[..., Any] | None) -> bool:
-    """Whether a user's network would be shown uint8 images in [0, 1], though it was written for 0 to 255."""
-    if own is None or stream.x.dtype != np.uint8 or stream.settings.backbone:
-        return False
-    make = functools.partial(make_network, stream.settings, stream.heads * stream.width, own)
-    return takes_bytes(make, stream.example.shape)
+    return False
 
 
 def learner_maker(

@@ -1,7 +1,11 @@
-"""What a function's matrix products tell, and changes to them, whichever library wrote the function."""
+"""What a function's matrix products tell, and LoRA on them, whichever library wrote the function.
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+LoRA takes two calls. `init_low_rank` finds the dense layers and draws their factors, and `with_low_rank` runs
+the function with them.
+"""
+
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +16,8 @@ from jax.interpreters import partial_eval
 from natgrad.checks import PyTree
 from natgrad.tracing.interpreter import Interpreter, equations
 from natgrad.tracing.uses import Trace
+
+LowRank = dict[str, dict[str, Array]]  # by a weight's name, the "a" and "b" of its change A·B
 
 
 class WeightAxes(NamedTuple):
@@ -28,7 +34,9 @@ def weight_axes(function: Callable[..., Array], params: PyTree, *args: PyTree) -
     Only the shapes of `params` and `args` are read.
     """
     leaves, structure = jax.tree.flatten(params)
-    trace = Trace(lambda leaves, _, *args: function(structure.unflatten(leaves), *args), leaves, None, *args)
+    trace = Trace(
+        lambda leaves, _, *args: function(jax.tree.unflatten(structure, leaves), *args), leaves, None, *args
+    )
 
     def axes(leaf: int) -> WeightAxes | None:
         for site in trace.sites[leaf]:
@@ -96,51 +104,76 @@ def last_layer_inputs(function: Callable[[PyTree, Array], Any], weights: PyTree,
     return grown[0] if len(grown) == 1 and len(grown[0]) == len(x) else None
 
 
-def first_operands(
-    function: Callable[[PyTree, Array], Any], weights: PyTree, inputs: Sequence[Any], products: int = 8
-) -> list[list[Any]]:
-    """For each x of `inputs`, the operands of the first products or convolutions of `function`."""
-    traced, found = itertools.count(), []  # type: ignore[var-annotated]
+def init_low_rank(
+    key: Array, function: Callable[..., Any], weights: Mapping[str, Any], *args: Any, rank: int
+) -> LowRank:
+    """The factors of each of `weights` that is a dense layer in `function(weights, *args)`.
 
-    def noting(primitive: Any) -> Callable[..., Array]:
-        def rule(left: Array, right: Array, params: dict[str, Any]) -> Array:
-            if next(traced) < products:  # only a callback reaches into a loop
-                jax.debug.callback(lambda *operands: found[-1].extend(operands), left, right, ordered=True)
-            return primitive.bind(left, right, **params)
+    A·B has the weight's shape. The factor that meets the layer's input is normal with variance 1/fan_in, and
+    the other is 0. The normal one is A for x·W, and B for x·Wᵀ. Of `weights` and `args`, only shapes count.
+    """
+    layers: dict[str, tuple[int, bool]] = {}
 
-        return rule
+    def note(name: str, x: Array, axes: tuple[int, ...], backward: bool) -> None:
+        layers.setdefault(name, (len(axes), backward))
 
-    @jax.jit
-    def run(weights: PyTree, x: Array) -> None:
-        rules = {p.name: noting(p) for p in (lax.dot_general_p, lax.conv_general_dilated_p)}
-        _under(rules, function, weights, x)
+    jax.eval_shape(
+        lambda weights, *args: _with_products_changed(function, weights, args, note), weights, *args
+    )
 
-    for x in inputs:
-        found.append([])
-        run(weights, x)
-        jax.effects_barrier()
-    return found
+    def factors(key: Array, shape: tuple[int, ...], row_axes: int, backward: bool) -> dict[str, Array]:
+        rows, columns = shape[:row_axes], shape[row_axes:]
+        inputs = columns if backward else rows
+        drawn = jax.random.normal(key, (*inputs, rank), jnp.float32) / math.sqrt(math.prod(inputs))
+        if backward:
+            return {"a": jnp.zeros((*rows, rank), jnp.float32), "b": drawn.T}
+        return {"a": drawn, "b": jnp.zeros((rank, *columns), jnp.float32)}
+
+    return {
+        name: factors(jax.random.fold_in(key, index), weight.shape, *layers[name])
+        for index, (name, weight) in enumerate(weights.items())
+        if name in layers
+    }
 
 
-def _watching(
-    function: Callable[..., Any],
-    weights: Sequence[Array],
-    args: Sequence[Any],
-    change: Callable[[int, Array, tuple[int, ...], bool], Array | None],
+def with_low_rank(
+    function: Callable[..., Any], weights: Mapping[str, Array], factors: LowRank, *args: Any
 ) -> Any:
-    """`function(weights, *args)`, with `change(index, x, axes, backward)` added to each product of a weight.
+    """`function(weights, *args)`, with x·W + (x·A)·B in the place of x·W for each weight that has `factors`.
+
+    W + A·B is never formed, so A and B are two thin dense layers, with a Kronecker block each.
+    """
+
+    def low_rank(name: str, x: Array, axes: tuple[int, ...], backward: bool) -> Array | None:
+        if name not in factors:
+            return None
+        a, b = factors[name]["a"], factors[name]["b"]
+        if backward:
+            return jnp.tensordot(jnp.tensordot(x, b, (axes, (1,))), a, (-1, 1))
+        return jnp.tensordot(jnp.tensordot(x, a, (axes, tuple(range(len(axes))))), b, 1)
+
+    return _with_products_changed(function, weights, args, low_rank)
+
+
+def _with_products_changed(
+    function: Callable[..., Any],
+    weights: Mapping[str, Array],
+    args: tuple[Any, ...],
+    change: Callable[[str, Array, tuple[int, ...], bool], Array | None],
+) -> Any:
+    """`function(weights, *args)`, with `change(name, x, axes, backward)` added to each product of a weight.
 
     The product contracts `axes` of x with the leading axes of the weight, or, if `backward`, with the
     columns of a matrix. Casts and transposes of a matrix are seen through.
     """
-    known = {id(weight): (weight, index, False) for index, weight in enumerate(weights)}
+    known = {id(weight): (weight, name, False) for name, weight in weights.items()}
 
     def view(primitive: Any, transposes: bool) -> Callable[..., Array]:
         def rule(operand: Array, params: dict[str, Any]) -> Array:
             result = primitive.bind(operand, **params)
             if id(operand) in known and (operand.ndim == 2 or not transposes):
-                _, index, transposed = known[id(operand)]
-                known[id(result)] = (result, index, transposed != transposes)
+                _, name, transposed = known[id(operand)]
+                known[id(result)] = (result, name, transposed != transposes)
             return result
 
         return rule
@@ -151,14 +184,14 @@ def _watching(
         if batched[0] or (id(left) in known) == (id(right) in known):
             return result
         side = int(id(right) in known)
-        (weight, index, transposed), axes = known[id((left, right)[side])], tuple(contracted[side])
+        (weight, name, transposed), axes = known[id((left, right)[side])], tuple(contracted[side])
         if weight.ndim == 2 and len(axes) == 1:
             backward = transposed != (axes == (1,))
         elif side == 1 and 0 < len(axes) < weight.ndim and axes == tuple(range(len(axes))):
             backward = False
         else:
             return result
-        more = change(index, (right, left)[side], tuple(contracted[1 - side]), backward)
+        more = change(name, (right, left)[side], tuple(contracted[1 - side]), backward)
         if more is None:
             return result
         return result + (more if side == 1 else jnp.moveaxis(more, -1, 0)).astype(result.dtype)
@@ -168,34 +201,4 @@ def _watching(
         "transpose": view(lax.transpose_p, True),
         "convert_element_type": view(lax.convert_element_type_p, False),
     }
-    return _under(rules, function, list(weights), *args)
-
-
-def dense_weights(function: Callable[..., Any], weights: Sequence[Any], *args: Any) -> dict[int, int]:
-    """For each of `weights` that `function(weights, *args)` multiplies by: how many axes make its rows."""
-    rows: dict[int, int] = {}
-
-    def note(index: int, x: Array, axes: tuple[int, ...], backward: bool) -> None:
-        rows[index] = len(axes)
-
-    jax.eval_shape(lambda weights, *args: _watching(function, weights, args, note), list(weights), *args)
-    return rows
-
-
-def with_low_rank(
-    function: Callable[..., Any], weights: Sequence[Array], factors: Mapping[int, Sequence[Array]], *args: Any
-) -> Any:
-    """`function(weights, *args)`, with x·W + (x·A)·B in the place of x·W for `factors[i]` = (A, B).
-
-    W + A·B is never formed, so A and B are two thin dense layers, with a Kronecker block each.
-    """
-
-    def low_rank(index: int, x: Array, axes: tuple[int, ...], backward: bool) -> Array | None:
-        if index not in factors:
-            return None
-        a, b = factors[index]
-        if backward:
-            return jnp.tensordot(jnp.tensordot(x, b, (axes, (1,))), a, (-1, 1))
-        return jnp.tensordot(jnp.tensordot(x, a, (axes, tuple(range(len(axes))))), b, 1)
-
-    return _watching(function, weights, args, low_rank)
+    return _under(rules, function, dict(weights), *args)

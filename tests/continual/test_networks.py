@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 
 import equinox as eqx
 import flax.linen as nn
@@ -14,8 +13,7 @@ from natgrad.continual import Method, Network, Settings, StatefulNetwork, Task, 
 from natgrad.continual.learner import Examples, Learner
 from natgrad.continual.networks import make_network
 from natgrad.continual.networks.network import paths_of
-from natgrad.continual.networks.pixels import takes_bytes
-from natgrad.continual.streams import View
+from natgrad.continual.streams import TaskView
 from natgrad.pretrained import load_backbone
 from natgrad.tracing.surgery import convolves
 from tests.runs import SMALL, TASKS, go, interrupt_in, linear, models, numbers
@@ -155,7 +153,7 @@ def test_the_fisher_of_a_task_uses_its_own_head_and_classes_alone():
         settings, make_network(settings, 6, linear, X[:1, :1]), 3, X[:1, :1], squared=False, chunk=8
     )
     params, state = learner.init(0)
-    view = View(np.zeros((2, 1), int), outputs=np.array([[True] * 3, [True, True, False]]))
+    view = TaskView(np.zeros((2, 1), int), outputs=np.array([[True] * 3, [True, True, False]]))
     batches = learner.batches(state, Examples(np.ones((5, 1), "f"), np.zeros(5, int), np.int32(1)), view)
     fisher = natgrad.fisher(learner.model, params, batches)
     np.testing.assert_allclose(fisher.diagonal(), [[0, 0, 0, 0.25, 0.25, 0]], atol=1e-6)
@@ -217,7 +215,7 @@ def test_lora_equals_the_merged_weights_and_has_kronecker_blocks(library):
     adapted = make_network(dataclasses.replace(SMALL, freeze=freeze, lora=2), 3, own, X[:1])
     (weights, plain), (params, state) = whole.init(KEY), adapted.init(KEY)
     assert len(params["lora"]) == 1 + (library == "linen") and set(params["lora"]) <= set(state.frozen)
-    assert not any(factors["b"].any() for factors in params["lora"].values())
+    assert not any(np.tensordot(f["a"], f["b"], 1).any() for f in params["lora"].values())
     params["lora"] = jax.tree.map(lambda x: np.asarray(x) + 0.1, params["lora"])
     changes = {path: np.tensordot(f["a"], f["b"], 1) for path, f in params["lora"].items()}
     leaves, structure = jax.tree.flatten(weights)
@@ -268,22 +266,16 @@ def test_a_backbone_reads_raw_text_in_the_saved_model(options, tmp_path, monkeyp
         load_model(out)
 
 
-def row_by_row(w, x):
-    return jax.lax.scan(lambda h, row: (jnp.tanh(h + row @ w), None), 0 * w[:1], x.swapaxes(0, 1))[0]
+def test_uint8_images_reach_any_network_as_fractions_and_other_integers_unscaled():
+    images, labels = np.random.default_rng(0).integers(256, size=(30, 2, 2)), np.arange(30) % 2
 
+    def brightest(outputs):
+        return Network(
+            lambda *_: jnp.zeros(outputs),
+            lambda w, x: 0 * w[None] + jnp.float32(x.max((1, 2)))[:, None] / 255,
+        )
 
-@pytest.mark.parametrize(
-    ("apply", "expected"),
-    [
-        (lambda w, x: x[:, 0] @ w, False),
-        (lambda w, x: (x[:, 0] - 0.5) / 4 @ (w @ jnp.eye(3)), False),
-        (row_by_row, False),
-        (lambda w, x: (x[:, 0] / 255 - 0.485) / 0.229 @ w, True),
-        (lambda w, x: row_by_row(w, x / 127.5 - 1), True),
-        (lambda w, x: jnp.float32(x[:, 0] > 127) @ w, True),
-        (lambda w, x: w[x].sum((1, 2)), True),
-    ],
-)
-def test_a_network_that_was_written_for_bytes_is_told_from_one_for_fractions(apply, expected):
-    make = functools.partial(make_network, SMALL, 3, lambda _: Network(lambda *_: jnp.ones((4, 3)), apply))
-    assert takes_bytes(make, (1, 4, 4)) == expected
+    for dtype, unit in ((np.uint8, 255), (np.int32, 1)):
+        _, found = models(["sgd"], tasks=[Task(*[(images.astype(dtype), labels)] * 2)], network=brightest)
+        outputs = found["sgd"][0].outputs(images.astype(dtype))
+        np.testing.assert_allclose(255 * unit * outputs[:, 0], images.max((1, 2)), rtol=1e-5)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from natgrad.tracing.surgery import weight_axes
+from natgrad.tracing.surgery import init_low_rank, weight_axes, with_low_rank
 
 pytestmark = [pytest.mark.float32, pytest.mark.free_promotion]
 
@@ -48,3 +48,20 @@ def test_a_table_and_a_stack_of_layers_are_matrices():
 
     params = [np.ones(shape, np.float32) for shape in ((5, 3), (2, 3, 3), (1, 3))]
     assert weight_axes(network, params, np.arange(2)) == [((0,), (1,)), ((1,), (2,)), None]
+
+
+def test_an_adapter_starts_the_same_whichever_way_its_weight_is_stored():
+    weight, x = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((400, 3), (2, 400)))
+
+    @jax.jit(static_argnums=0)
+    def after_a_step(product, weight):
+        factors = init_low_rank(KEY, product, {"w": weight}, x, rank=4)
+        grads = jax.grad(lambda factors: with_low_rank(product, {"w": weight}, factors, x).sum())(factors)
+        return factors["w"], with_low_rank(product, {"w": weight}, jax.tree.map(jnp.add, factors, grads), x)
+
+    start, outputs = after_a_step(lambda weights, x: x @ weights["w"], weight)
+    _, transposed = after_a_step(lambda weights, x: x @ weights["w"].T, weight.T)
+    assert np.var(start["a"]) == pytest.approx(1 / 400, rel=0.15)
+    hidden = x @ start["a"]
+    np.testing.assert_allclose(outputs, x @ weight + (hidden @ hidden.sum(0))[:, None], atol=1e-3)
+    np.testing.assert_allclose(transposed, outputs, atol=1e-3)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from natgrad.continual.networks import linen
-from natgrad.continual.networks.network import Adapter, Network
+from natgrad.continual.networks.network import BoundNetwork, Network
 from natgrad.continual.settings import Settings
 
 
@@ -36,7 +36,9 @@ def _normalised(x: jax.Array, channels: int, size: int, stride: int, train: bool
     return nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
+    """Two 3×3 convolutions beside a shortcut, which is a 1×1 convolution where the shape changes."""
+
     channels: int
     stride: int
 
@@ -61,7 +63,8 @@ class ResNet(nn.Module):
         x = nn.relu(_normalised(x.reshape(*x.shape[:3], -1), self.channels[0], 3, 1, train))
         for stage, channels in enumerate(self.channels):
             for block in range(self.blocks):
-                x = Block(channels, 2 if stage > 0 and block == 0 else 1)(x, train)
+                stride = 2 if stage > 0 and block == 0 else 1
+                x = ResidualBlock(channels, stride, name=f"Block_{stage * self.blocks + block}")(x, train)
         return nn.Dense(self.outputs)(x.mean((1, 2)))
 
 
@@ -82,7 +85,7 @@ def _uniform_init(module: nn.Module, key: jax.Array, x: jax.Array, **options: An
     return scaled(shapes | {"params": drawn})
 
 
-def built_in(settings: Settings, outputs: int, example: Any) -> Adapter:
+def built_in(settings: Settings, outputs: int, example: Any) -> BoundNetwork:
     """The network that `settings` names."""
     if settings.network != "resnet":
         channels = (settings.channels or (16, 32)) if settings.network == "cnn" else ()

@@ -7,10 +7,10 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from natgrad.continual.networks.network import Adapter, switches
+from natgrad.continual.networks.network import BoundNetwork, switches
 
 
-def from_module(made: Any, make: Callable[[jax.Array], Any]) -> Adapter:
+def from_module(made: Any, make: Callable[[jax.Array], Any]) -> BoundNetwork:
     """`made` is a module, or a module and its state. Its floating-point arrays are trained."""
     module, state = _with_state(made)
     params, static = eqx.partition(module, eqx.is_inexact_array)
@@ -38,7 +38,7 @@ def from_module(made: Any, make: Callable[[jax.Array], Any]) -> Adapter:
         outputs, changed = jax.vmap(one, out_axes=(0, None), axis_name=axis)(x, keys)
         return outputs, state if key is None else changed
 
-    return Adapter(init, apply)
+    return BoundNetwork(init, apply)
 
 
 def _with_state(made: Any) -> tuple[Any, Any]:

@@ -9,12 +9,12 @@ import flax.linen as nn
 import jax
 from flax.core import unfreeze
 
-from natgrad.continual.networks.network import Adapter, Network, switches
+from natgrad.continual.networks.network import BoundNetwork, Network, switches
 
 _RECORDED = ("intermediates", "perturbations")  # what a call notes down, and no later call reads
 
 
-def from_module(module: nn.Module, example: Any) -> Adapter:
+def from_module(module: nn.Module, example: Any) -> BoundNetwork:
     """The collection "params" is trained, and the others are the state."""
 
     def init(key: jax.Array) -> tuple[Any, Any]:
@@ -36,10 +36,10 @@ def from_module(module: nn.Module, example: Any) -> Adapter:
             outputs, changed = call(rngs=rngs)
         return outputs, unfreeze(changed)
 
-    return Adapter(jax.jit(init), apply)
+    return BoundNetwork(jax.jit(init), apply)
 
 
-def from_functions(network: Network, example: Any) -> Adapter:
+def from_functions(network: Network, example: Any) -> BoundNetwork:
     """All that `init` gives is trained, but for the "batch_stats" of a linen module inside."""
 
     def init(key: jax.Array) -> tuple[Any, Any]:
@@ -65,7 +65,7 @@ def from_functions(network: Network, example: Any) -> Adapter:
                 return call(variables, x, key), state
             return _tracking(lambda: call(variables, x, key))
 
-    return Adapter(jax.jit(init), apply)
+    return BoundNetwork(jax.jit(init), apply)
 
 
 def _switched(training: bool, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

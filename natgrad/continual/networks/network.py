@@ -46,16 +46,32 @@ class StatefulNetwork(NamedTuple):
     features: Callable[..., Any] | None = None
 
 
-class Adapter(NamedTuple):
-    """The one form that networks of every library take: a `StatefulNetwork` whose `init` needs only a key.
+class BoundNetwork(NamedTuple):
+    """The one form that networks of every library take: a `StatefulNetwork` bound to its inputs' shape.
 
-    `weights` is a digest of the weights if they came with the network, and so are the same for every seed.
+    So `init` needs only a key. `weights` is a digest of the weights if they came with the network, and so
+    are the same for every seed.
     """
 
     init: Callable[[jax.Array], tuple[PyTree, PyTree]]
     apply: Callable[..., Any]
     features: Callable[..., Any] | None = None
     weights: str = ""
+
+
+class NetworkState(NamedTuple):
+    """All of a network that no optimizer trains.
+
+    Attributes:
+        own: What the network itself updates in training, such as BatchNorm's statistics.
+        frozen: The weights that stand still, by their paths.
+    """
+
+    own: PyTree
+    frozen: dict[str, jax.Array]
+
+
+Adapter = BoundNetwork
 
 
 def switches(function: Callable[..., Any], training: bool) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from natgrad.continual.networks.network import Adapter, switches
+from natgrad.continual.networks.network import BoundNetwork, switches
 
 
-def from_module(module: nnx.Module, make: Callable[[jax.Array], nnx.Module]) -> Adapter:
+def from_module(module: nnx.Module, make: Callable[[jax.Array], nnx.Module]) -> BoundNetwork:
     """`nnx.Param`s are trained, random streams are seeded anew in each step, and the rest is the state."""
 
     def split(module: nnx.Module) -> Any:
@@ -37,4 +37,4 @@ def from_module(module: nnx.Module, make: Callable[[jax.Array], nnx.Module]) -> 
         outputs = live(x, **switches(live.__call__, key is not None))  # type: ignore[operator]
         return outputs, state if key is None else split(live)[2]
 
-    return Adapter(init, apply)
+    return BoundNetwork(init, apply)

@@ -1,0 +1,64 @@
+"""A network with frozen weights, and with LoRA on the dense layers among them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from natgrad.checks import PyTree
+from natgrad.continual.networks.network import BoundNetwork, NetworkState, longest_prefixes, paths_of
+from natgrad.tracing.surgery import LowRank, init_low_rank, with_low_rank
+
+
+def partly_frozen(
+    network: BoundNetwork, freeze: Sequence[str], rank: int | None, example: Any
+) -> BoundNetwork:
+    """`network` with a `NetworkState`, which holds the weights under the paths `freeze`.
+
+    Its parameters have None in their places. With a `rank` they are {"params": those, "lora": the factors}.
+    """
+    shapes, own_shapes = jax.eval_shape(lambda: network.init(jax.random.key(0)))
+    paths, structure = paths_of(shapes), jax.tree.structure(shapes)
+    is_frozen = [prefix is not None for prefix in longest_prefixes(shapes, freeze, "--freeze")]
+    if freeze and all(is_frozen) and not rank:
+        raise ValueError("--freeze leaves nothing to train. For that, use a method such as frozen+ridge.")
+
+    def split(params: PyTree) -> tuple[dict[str, Any], PyTree]:
+        leaves = list(zip(paths, jax.tree.leaves(params), is_frozen, strict=True))
+        trained = [None if frozen else leaf for _, leaf, frozen in leaves]
+        return {path: leaf for path, leaf, frozen in leaves if frozen}, jax.tree.unflatten(structure, trained)
+
+    def joined(function: Any, weights: dict[str, Any], trained: PyTree, *args: Any) -> Any:
+        rest = iter(jax.tree.leaves(trained))
+        leaves = [
+            weights[path] if frozen else next(rest) for path, frozen in zip(paths, is_frozen, strict=True)
+        ]
+        return function(jax.tree.unflatten(structure, leaves), *args)
+
+    @jax.jit
+    def new_factors(key: jax.Array) -> LowRank:
+        function = functools.partial(joined, network.apply)
+        return init_low_rank(key, function, *split(shapes), own_shapes, example, None, rank=rank or 0)
+
+    if rank and not jax.eval_shape(new_factors, jax.random.key(0)):
+        raise ValueError("LoRA adapts frozen dense layers, and there are none: see --freeze.")
+
+    def init(key: jax.Array) -> tuple[PyTree, NetworkState]:
+        params, own = network.init(key)
+        frozen, trained = split(params)
+        if rank:
+            trained = {"params": trained, "lora": new_factors(jax.random.fold_in(key, 1))}
+        return trained, NetworkState(own, frozen)
+
+    def call(function: Callable[..., Any] | None, params: PyTree, state: NetworkState, *args: Any) -> Any:
+        whole = functools.partial(joined, function)
+        if not rank:
+            return whole(state.frozen, params, state.own, *args)
+        return with_low_rank(whole, state.frozen, params["lora"], params["params"], state.own, *args)
+
+    def apply(params: PyTree, state: NetworkState, x: jax.Array, key: Any) -> tuple[jax.Array, NetworkState]:
+        outputs, own = call(network.apply, params, state, x, key)
+        return outputs, state._replace(own=own)
+
+    return BoundNetwork(init, apply, functools.partial(call, network.features), network.weights)
