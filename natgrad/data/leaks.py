@@ -17,7 +17,7 @@ _FEWEST_ROWS = 10  # fewer are too often in order by chance
 _SAMPLED_ROWS = 256  # enough to rule out most columns, cheaply
 _IN_ORDER = 0.9  # a rank correlation with the row's number that leaves room for ties and misplaced rows
 _CHANCE = 1e-4  # how often a measurement that separates the classes may look so ordered by luck
-_COUNTING = 0.75  # the least share of a counter's steps that are 1; the others are gaps
+_COUNTING = 0.75  # the least share of a counter's steps that are 1, and of its values that are distinct
 
 
 def refuse_row_order(table: Table, path: Path) -> None:
@@ -36,14 +36,14 @@ def refuse_row_order(table: Table, path: Path) -> None:
     for rows in (rows for rows in parts if len(rows) >= _FEWEST_ROWS):
         for j in _suspects(x, rows):
             values = x[rows, j]
-            if _counter_leaks(values, y[rows]) if _counts(values) else _trend_leaks(values, y[rows]):
+            if _counter_leaks(values, y[rows]) if _is_counter(values) else _trend_leaks(values, y[rows]):
                 raise ValueError(
                     f"{path}: column {name(j)} follows the order of the rows, which are sorted by label, "
                     "so it gives the labels away. Delete it if it is an id or a time. If it is a "
                     "measurement that the rows were sorted by, shuffle them."
                 )
     for j in _suspects(x, parts[0]):
-        if _counts(x[:, j]):
+        if _is_counter(x[:, j]):
             warnings.warn(f"Column {name(j)} counts the rows, yet is used as a feature.", stacklevel=3)
 
 
@@ -51,10 +51,15 @@ def _suspects(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """The columns that rise or fall along `rows`, or start by counting them."""
     sample = x[rows[:: -(-len(rows) // _SAMPLED_ROWS)]]
     trend = _correlation(np.apply_along_axis(_ranks, 0, sample), np.arange(len(sample)))
-    return np.flatnonzero((np.abs(trend) >= _IN_ORDER) | _counts(x[rows[:_SAMPLED_ROWS]]))
+    return np.flatnonzero((np.abs(trend) >= _IN_ORDER) | _steps_by_one(x[rows[:_SAMPLED_ROWS]]))
 
 
-def _counts(values: np.ndarray) -> np.ndarray:
+def _is_counter(values: np.ndarray) -> bool:
+    """Whether `values` count the rows. An hour of the day also steps by one, but it repeats."""
+    return bool(_steps_by_one(values)) and len(np.unique(values)) >= _COUNTING * len(values)
+
+
+def _steps_by_one(values: np.ndarray) -> np.ndarray:
     """Whether `values` [n], or each column of [n, d], go up or down in steps of 1, but for some gaps."""
     steps = np.diff(values, axis=0)
     return np.maximum(np.mean(steps == 1, axis=0), np.mean(steps == -1, axis=0)) >= _COUNTING

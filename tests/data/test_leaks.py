@@ -65,6 +65,7 @@ HONEST = {
     "rows are sorted by it": (np.sort(OVERLAPPING), SORTED[OVERLAPPING.argsort()]),
     "rows are sorted by class, then by it": (OVERLAPPING[np.lexsort([OVERLAPPING, SORTED])], SORTED),
     "it rises, and the classes are mixed": (RISING, RNG.permutation(SORTED)),
+    "it is the hour of the day": (ROWS % 24, ROWS % 24 // 12),
     "it starts again in each class": (RISING[ROWS % 20], SORTED),
 }
 
