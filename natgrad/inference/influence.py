@@ -131,9 +131,7 @@ def _slopes(examples: PerExample, batch: Batch, first_row: Array, directions: di
         _, push = linearize(losses, floats)
 
         def along(v: Leaves) -> Array:
-            size = jnp.array([jnp.abs(v[i]).max(initial=0) for i in floats]).max()
-            size = jnp.where(size == 0, 1, size)  # v goes through at size 1, for float16's narrow range
-            return size * push({i: (v[i] / size).astype(leaf.dtype) for i, leaf in floats.items()})
+            return push({i: v[i].astype(leaf.dtype) for i, leaf in floats.items()})
 
         return {path: jax.lax.map(along, stack).T for path, stack in directions.items()}
 

@@ -76,7 +76,8 @@ def posterior(
 
 
 def _is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    """Whether a leaf is, or else the call is inside `jit`, where even a sum of constants is traced."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((tree, jnp.add(0, 0))))
 
 
 def _in_float64(tree: PyTree) -> PyTree:
@@ -84,7 +85,10 @@ def _in_float64(tree: PyTree) -> PyTree:
 
 
 def _keeping_float64(method: Callable) -> Callable:
-    """Where the mean is float64, as a fit's is, but JAX's x64 is off, work in float64 and return numpy."""
+    """Where the mean is float64, as a fit's is, but JAX's x64 is off, work in float64 and return numpy.
+
+    Not inside `jit`: JAX 0.12 cannot compile random draws that were traced under another setting.
+    """
 
     @functools.wraps(method)
     def wrapped(self: "Posterior", *args: Any, **kwargs: Any) -> Any:

@@ -159,15 +159,18 @@ def test_draws_around_a_half_precision_weight_keep_their_spread(dtype):
     assert draw.dtype == np.float32 and np.std(draw) == pytest.approx(1e-3, rel=0.04)
 
 
-@pytest.mark.parametrize("x64", [False, True])
-def test_an_implicit_fisher_predicts_under_jit(x64):
-    @jax.jit
-    def variance(w, x):
-        belief = posterior(fisher(LINEAR, w, (x,), structure="implicit"), w, prior_precision=2.0)
-        return belief.predict(LINEAR, x)[1]
+@pytest.mark.parametrize(("x64", "traced"), [(False, "everything"), (True, "everything"), (False, "inputs")])
+def test_an_implicit_fisher_predicts_under_jit(x64, traced):
+    """A mean that is not traced stays in float64, even though x64 is off."""
+
+    def belief(w, x):
+        return posterior(fisher(LINEAR, w, (x,), structure="implicit"), w, prior_precision=2.0)
 
     with jax.enable_x64(x64):
-        actual = variance(np.ones(3), X)
+        if traced == "inputs":
+            actual = jax.jit(functools.partial(belief(np.ones(3), X).predict, LINEAR))(X)[1]
+        else:
+            actual = jax.jit(lambda w, x: belief(w, x).predict(LINEAR, x))(np.ones(3), X)[1]
     expected = np.diag(X @ np.linalg.solve(4 * X.T @ X + 2 * np.eye(3), X.T))
     np.testing.assert_allclose(actual, expected, rtol=1e-10 if x64 else 1e-4)
 
