@@ -133,14 +133,11 @@ def _from_csv(
         raise ValueError("Two of --label, --task-column and --text-column name the same column.")
     others = [name for name in header if name not in (label, task, text)]
     if text:
-        skipped, reason = others, "the text is the only input"
+        skipped = others
     elif predictions:
-        skipped, reason = (
-            [name for name in others if not cells.has_numbers(name)],
-            None,
-        )  # the report names them
+        skipped = [name for name in others if not cells.has_numbers(name)]
     else:
-        skipped, reason = list(filter(cells.is_remark, others)), "a text that never changes is no feature"
+        skipped = [name for name in others if cells.is_remark(name)]
     features = [name for name in others if name not in skipped]
     if not text and not features:
         raise ValueError("the table has no column of features.")
@@ -155,7 +152,8 @@ def _from_csv(
     labels = numbers[:, -1:] if regression else cells.categories(label)
     tasks = cells.categories(task) if task else None
     x, columns = (cells.texts(text), [text]) if text else (numbers[:, : len(features)], features)
-    if skipped and reason:
+    if skipped and not predictions:  # whose report names them
+        reason = "the text is the only input" if text else "a text that never changes is no feature"
         unused = ", ".join(map(quote, skipped[:8]))
         warnings.warn(f"{path}: {reason}, so these columns are not used: {unused}.", stacklevel=4)
     del cells
