@@ -1,5 +1,6 @@
-"""Natural gradient as an optax transformation.
+"""Optimizers that use the Fisher, as optax transformations.
 
-A step has three independent parts. `curvature` or `exact` gives the direction, `step` its length and
-momentum, and `damping` the damping. `transform` puts them together.
+`kfac` trains networks with steps of a set size. `natural_gradient` chooses each step's length and damping from
+a quadratic model. Both take their Kronecker factors from `preconditioner`, and check their input in
+`arguments`. `proximal` adds an implicit step on a penalty to any other optimizer.
 """

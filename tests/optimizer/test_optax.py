@@ -123,6 +123,21 @@ def test_kfac_never_moves_a_frozen_bias(way):
     assert (params["b"] == 1).all() and loss(params) < loss(start)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("structure", ["diagonal", "kfac", "dense"])
+def test_proximal_solves_its_equation_for_the_leaves_that_are_not_frozen(structure):
+    params, batch = problem()
+    fisher = natgrad.fisher(MODEL, params, batch, structure=structure)
+    penalty = natgrad.EWC(fisher, jax.tree.map(lambda x: x + 1, params), 100.0)
+    freeze = optax.freeze({name: name == "b1" for name in params})
+    tx, grads = optax.chain(freeze, optax.sgd(0.1), natgrad.proximal(0.1)), jax.tree.map(np.ones_like, params)
+    updates, _ = tx.update(grads, tx.init(params), params, penalty=penalty)
+    pull = jax.grad(penalty)(optax.apply_updates(params, updates))
+    assert not updates["b1"].any()
+    for name in ("w1", "scale", "w2"):
+        np.testing.assert_allclose(updates[name], -0.1 * (1 + pull[name]), atol=1e-8)
+
+
 @both
 def test_orbax_restores_the_state_of_an_empty_group(optimizer, tmp_path):
     params, batch = problem()
