@@ -27,7 +27,7 @@ def compilation_cache() -> Iterator[None]:
     import platformdirs  # here, so that a missing extra can be named
 
     folder = platformdirs.user_cache_path("natgrad") / "compiled"
-    with contextlib.suppress(OSError):  # the folder is new or read-only, or another command is pruning it
+    with contextlib.suppress(OSError):  # the folder is read-only, or another command is pruning it
         _prune(folder)
     ours = {
         "jax_compilation_cache_dir": os.fspath(folder),
@@ -49,12 +49,13 @@ def _prune(folder: Path) -> None:
     """
     stamp, began = folder.with_suffix(".checked"), time.time() - _CLOCK_SLACK
     checked = stamp.stat().st_mtime if stamp.exists() else 0
-    entries = {path: path.stat() for path in folder.iterdir()}
+    entries = {path: path.stat() for path in folder.glob("*-cache")}  # XLA keeps other files there
     room = _MAX_BYTES
     for path in sorted(entries, key=lambda p: max(entries[p].st_atime, entries[p].st_mtime), reverse=True):
         room -= entries[path].st_size
         if room < 0 or (entries[path].st_mtime >= checked and not _is_whole(path)):
             path.unlink()
+    folder.mkdir(parents=True, exist_ok=True)
     stamp.touch()
     os.utime(stamp, (began, began))
 

@@ -57,6 +57,7 @@ def _distance_buckets(length: int) -> np.ndarray:
 
 
 def read_bert(files: ModelFiles, prefix: str = "bert.", first_position: int = 0) -> tuple[Layers, Any]:
+    """The layers' settings and the parameters, as each reader of this family gives them."""
     layers, weights = _layers(files.config), files.weights(prefix)
     blocks = [
         {
@@ -65,9 +66,7 @@ def read_bert(files: ModelFiles, prefix: str = "bert.", first_position: int = 0)
             "value": weights.dense(f"{block}.attention.self.value"),
             "out": weights.dense(f"{block}.attention.output.dense"),
             "attention_norm": weights.norm(f"{block}.attention.output.LayerNorm"),
-            "up": weights.dense(f"{block}.intermediate.dense"),
-            "down": weights.dense(f"{block}.output.dense"),
-            "mlp_norm": weights.norm(f"{block}.output.LayerNorm"),
+            **_mlp(weights, block),
         }
         for block in (f"encoder.layer.{i}" for i in range(files.config["num_hidden_layers"]))
     ]
@@ -81,6 +80,7 @@ def read_roberta(files: ModelFiles) -> tuple[Layers, Any]:
 
 
 def read_distilbert(files: ModelFiles) -> tuple[Layers, Any]:
+    """BERT without token types, under other names."""
     config = files.config
     _require_plain_attention(config)
     layers = Layers(config["n_heads"], config.get("activation", "gelu"), _EPSILON)
@@ -112,9 +112,7 @@ def read_mpnet(files: ModelFiles) -> tuple[Layers, Any]:
             "value": weights.dense(f"{block}.attention.attn.v"),
             "out": weights.dense(f"{block}.attention.attn.o"),
             "attention_norm": weights.norm(f"{block}.attention.LayerNorm"),
-            "up": weights.dense(f"{block}.intermediate.dense"),
-            "down": weights.dense(f"{block}.output.dense"),
-            "mlp_norm": weights.norm(f"{block}.output.LayerNorm"),
+            **_mlp(weights, block),
         }
         for block in (f"encoder.layer.{i}" for i in range(files.config["num_hidden_layers"]))
     ]
@@ -130,6 +128,14 @@ def _layers(config: Config) -> Layers:
 
 def _require_plain_attention(config: Config) -> None:
     config.require(position_embedding_type="absolute", is_decoder=False, is_causal=False, pruned_heads=None)
+
+
+def _mlp(weights: Checkpoint, block: str) -> dict[str, Any]:
+    return {
+        "up": weights.dense(f"{block}.intermediate.dense"),
+        "down": weights.dense(f"{block}.output.dense"),
+        "mlp_norm": weights.norm(f"{block}.output.LayerNorm"),
+    }
 
 
 def _embeddings(weights: Checkpoint, first_position: int) -> dict[str, Any]:

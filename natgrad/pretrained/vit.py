@@ -38,6 +38,7 @@ def _patches(x: jax.Array, side: int) -> jax.Array:
 
 
 def read_vit(files: ModelFiles) -> tuple[ImageEncoder, Any]:
+    """The encoder and its parameters."""
     config = files.config
     encoder, weights = _encoder(files, processor="ViT", epsilon=1e-12), files.weights("vit.")
     blocks = [
@@ -57,6 +58,7 @@ def read_vit(files: ModelFiles) -> tuple[ImageEncoder, Any]:
 
 
 def read_dinov2(files: ModelFiles) -> tuple[ImageEncoder, Any]:
+    """ViT with a learnt scale on each residual branch."""
     config = files.config
     config.require(use_swiglu_ffn=False)
     encoder, weights = _encoder(files, processor="Bit", epsilon=1e-6), files.weights("dinov2.")

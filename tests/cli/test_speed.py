@@ -32,6 +32,7 @@ def test_an_entry_that_a_kill_cut_short_is_replaced(folder, kept):
     run_a_command()
     run_a_command()
     (entry,) = folder.glob("jit__lambda*-cache")
+    (folder / "xla_gpu_per_fusion_autotune_cache_dir").mkdir(exist_ok=True)
     os.truncate(entry, cut := int(kept * entry.stat().st_size))
     run_a_command()
     assert entry.stat().st_size > cut
@@ -44,6 +45,6 @@ def test_the_entries_that_were_used_longest_ago_go_at_the_start(folder, monkeypa
     read, old, written = entries = list(folder.glob("jit__lambda*-cache"))
     for entry, times in zip(entries, [(300, 50), (100, 100), (200, 200)], strict=True):
         os.utime(entry, times)
-    monkeypatch.setattr(speed, "_MAX_BYTES", sum(p.stat().st_size for p in folder.iterdir()) - 1)
+    monkeypatch.setattr(speed, "_MAX_BYTES", sum(p.stat().st_size for p in folder.glob("*-cache")) - 1)
     with speed.compilation_cache():
         assert read.exists() and written.exists() and not old.exists()
