@@ -11,7 +11,7 @@ from natgrad.model import Batch, Composite, Model, kl
 from natgrad.optimizer.kfac import kfac
 from natgrad.optimizer.proximal import proximal
 from natgrad.optimizer.state import diagnostics
-from natgrad.optimizer.transform import natural_gradient, scale_by_fisher
+from natgrad.optimizer.natural_gradient import natural_gradient, scale_by_fisher
 from natgrad.storage import load, save
 
 __all__ = [

@@ -1,37 +1,54 @@
-"""Levenberg–Marquardt: damp more when the quadratic model promised too much, and less when it held."""
+"""Levenberg–Marquardt: damp more when the quadratic model promised too much, and less when it held.
 
+With ρ the objective's actual reduction over the predicted one, the damping halves if ρ > ¾, doubles if ρ < ¼,
+and is multiplied by 4 if the step was rejected.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.optimizer.policy import POLICY, DampingRule
+from natgrad.checks import PyTree, is_float
+from natgrad.model import output_loss
+from natgrad.operators.space import Leaves, Space, inner
+from natgrad.optimizer.problem import Problem
 
-_MAX_RATIO = 1e3  # keeps the state finite
+_MAX_DAMPING, _MAX_RATIO = 1e10, 1e3  # keep the state finite
+_LEAST_SPREAD = 1e-6  # outputs that differ by less are equal but for rounding
 _SUM_ERROR = 16  # of a loss, in rounding errors of its type
 _AVERAGING = 1 / 16  # what a mean over some hundred terms leaves of each term's rounding error
 
 
 class DampingState(NamedTuple):
     value: Array
-    ratio: Array  # the reduction ratio, when it was last measured
+    ratio: Array  # ρ, when it was last measured
 
 
-class Automatic(NamedTuple):
-    """The automatic damping of one step, which is `value`·`unit`."""
+class DampingRule(NamedTuple):
+    initial: float
+    period: int  # steps between adjustments, each of which costs a forward pass
+    floor: float
+    unitless_floor: float  # the Fisher of logits vanishes as they fit, and noise would then steer the step
 
-    value: Array  # what the rule adjusts: the stored damping, or `floor` if that is higher
-    floor: Array
-    unit: Array
+
+EXACT = DampingRule(initial=1.0, period=1, floor=1e-15, unitless_floor=1e-15)
+APPROXIMATE = DampingRule(initial=0.1, period=5, floor=1e-3, unitless_floor=1e-2)
 
 
-def unit_of(spread: Array) -> Array:
-    """What multiplies the damping, where the outputs vary by only `spread` between examples.
+def unit_of(problem: Problem) -> Array:
+    """What multiplies the automatic damping: the spread of unitless outputs, where that is below 1.
 
     Where a signal fades on its way through a deep network, the gradient fades alike, and the usual damping
     would freeze every weight. No spread at all tells nothing: the batch has one term, or the head is zero.
     """
-    return jnp.where(spread > 0, spread.clip(POLICY.least_spread, 1), 1)
+    if not problem.unitless:
+        return jnp.ones((), problem.dtype)
+    spread = jnp.stack(problem.spreads).max()
+    return jnp.where(spread > 0, spread.clip(_LEAST_SPREAD, 1), 1)
 
 
 class Departure(NamedTuple):
@@ -41,27 +58,55 @@ class Departure(NamedTuple):
     rounding: Array
 
 
-def rounding_of(loss: Array, model_eps: float) -> Array:
+def loss_departure(problem: Problem, step: Leaves, changes: list[Array], multiple: Array) -> Departure:
+    """That of a `multiple` of the loss, given J·step for each of its parts. It costs a forward pass.
+
+    Whatever else the user's gradient holds, such as other micro-batches, so counts as a linear term.
+    """
+    total = rounding = jnp.zeros((), problem.dtype)
+    for part, jacobian, change in zip(problem.fisher.parts, problem.jacobians, changes, strict=True):
+        loss = functools.partial(output_loss, jacobian.likelihood, batch=jacobian.batch)
+        before, slope = jax.value_and_grad(loss)(jacobian.outputs)
+        total += (loss(jacobian.after(step)) - before - (slope * change).sum()).astype(total.dtype)
+        rounding += _rounding(before, part.examples.eps).astype(total.dtype)
+    return Departure(multiple * total, multiple * rounding)
+
+
+def departure_of(
+    function: Callable[[PyTree], Array], params: PyTree, grads: PyTree, step: Leaves
+) -> Departure:
+    """That of any function of the parameters, whose gradient is `grads`."""
+    leaves, treedef = jax.tree.flatten(params)
+    moved = [
+        (jnp.asarray(x, dx.dtype) + dx).astype(jnp.result_type(x)) if is_float(x) else x
+        for x, dx in zip(leaves, step, strict=True)
+    ]
+    before, after = (jnp.asarray(function(x)) for x in (params, jax.tree.unflatten(treedef, moved)))
+    dtype, eps = step[0].dtype, max(float(jnp.finfo(jnp.result_type(x)).eps) for x in leaves if is_float(x))
+    tangent = inner([g.astype(dtype) for g in Space.of(params).flatten(grads)], step)
+    return Departure((after - before).astype(dtype) - tangent, _rounding(before, eps).astype(dtype))
+
+
+def _rounding(loss: Array, model_eps: float) -> Array:
     """The error of a loss summed in its own type, from outputs with the rounding error `model_eps`."""
     return max(_SUM_ERROR * float(jnp.finfo(loss.dtype).eps), _AVERAGING * model_eps) * jnp.abs(loss)
 
 
-def reduction_ratio(actual: Array, predicted: Array, rounding: Array) -> Array:
-    """The objective's actual change over the predicted one, or −1 if that is not a number.
+def reduction_ratio(known: Array, departure: Departure, predicted: Array) -> Array:
+    """ρ, where the objective changed by `known` plus the departure, or −1 if that is not a number.
 
-    A step too small to show above `rounding` counts as a success, or a high damping would keep every later
+    A step too small to show above rounding counts as a success, or a high damping would keep every later
     step as small.
     """
+    actual, rounding = known + departure.value, departure.rounding
     hidden = jnp.isfinite(rounding) & (jnp.maximum(jnp.abs(actual), -predicted) <= rounding)
     return jnp.where(hidden, 1, jnp.nan_to_num(actual / predicted, nan=-1.0).clip(-_MAX_RATIO, _MAX_RATIO))
 
 
-def adjusted(rule: DampingRule, damping: Array, ratio: Array, due: Array, failed: Array) -> Array:
-    """The next damping. At a ratio well above 1 it is the damping that holds the step back, so it halves."""
-    poor, good, held_back = POLICY.ratio_bounds
-    cases = [failed, ~due, ratio > held_back, ratio > good, ratio < poor]
-    factor = jnp.select(cases, [rule.rejection, 1.0, 0.5, rule.factor, 1 / rule.factor], 1.0)
-    return (damping * factor).clip(rule.floor, POLICY.max_damping).astype(damping.dtype)
+def adjusted(damping: Array, ratio: Array, due: Array, rejected: Array, floor: Array) -> Array:
+    """The next damping."""
+    factor = jnp.select([rejected, ~due, ratio > 0.75, ratio < 0.25], [4.0, 1.0, 0.5, 2.0], 1.0)
+    return (damping * factor).clip(floor, _MAX_DAMPING).astype(damping.dtype)
 
 
 def has_moved(before: Array, now: Array) -> Array:

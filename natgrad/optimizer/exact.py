@@ -1,106 +1,76 @@
-"""The exact natural gradient of a batch, by whichever of three methods is cheapest."""
+"""The exact direction (F + P + damping·I)⁻¹·g, for the batch's own Fisher F and a penalty's curvature P.
 
-import functools
+Three solvers give it, and the cheapest is taken. Each solves for the leaves that are not frozen.
+"""
+
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
-from jax.scipy.sparse.linalg import cg
 
-from natgrad.estimation.estimators import cotangents
-from natgrad.estimation.in_step import TracedPart
-from natgrad.model import row_count
+from natgrad.estimation.jacobian import root_rows
 from natgrad.operators.base import precise
+from natgrad.operators.iterative import conjugate_gradients
 from natgrad.operators.space import Leaves, ravel
 from natgrad.optimizer.inverses import shifted_cholesky
-from natgrad.optimizer.policy import POLICY
-from natgrad.optimizer.problem import Problem
-from natgrad.optimizer.tangent import Tangent, divisor, summed
+from natgrad.optimizer.problem import Problem, summed
 
 _Solve = Callable[[Array], Array]
+
+MAX_SIDE = 2048  # of a matrix that is factorised
+_MAX_ENTRIES = 2**27  # of a Jacobian that is stored
+_CG_STEPS = 200
 _CG_DIGITS = 0.6  # conjugate gradients stop when this share of the type's digits is right
+_CANCELLATION_MARGIN = 100  # in rounding errors: Woodbury's identity keeps two digits
 
 
-@dataclass(frozen=True)
-class ExactDirection:
-    """(F + penalty's curvature + damping·I)⁻¹·g for the batch's own F. So it keeps no state."""
-
-    problem: Problem
-    damping: Array
-
-    def init(self) -> tuple[()]:
-        return ()
-
-    def refresh(self, state: tuple[()], due: Any) -> tuple[()]:
-        return state
-
-    @precise
-    def apply(self, state: tuple[()], gradient: Leaves) -> Leaves:
-        return self.problem.space.unravel(self._solve(ravel(gradient)))
-
-    @functools.cached_property
-    def _solve(self) -> _Solve:
-        """All calls of `apply` in one update share its factorisation."""
-        problem = self.problem
-        n, m = problem.space.size, sum(math.prod(part.outputs.shape) for part in problem.parts)
-        passes = max(math.prod(part.examples.trace.output.shape) for part in problem.parts)
-        if m < n and m <= POLICY.max_side and m * n <= POLICY.max_entries and problem.hessian is None:
-            return _sample_space(problem, self.damping)
-        if n <= POLICY.max_side and passes <= 2 * POLICY.cg_steps:
-            return _parameter_space(problem, self.damping)
-        return _conjugate_gradients(problem, self.damping)
+@precise
+def exact_inverse(problem: Problem, damping: Array) -> Callable[[Leaves], Leaves]:
+    """g ↦ (F + P + damping·I)⁻¹·g. All its calls share one factorisation."""
+    parts, parameters = problem.fisher.parts, problem.space.size
+    outputs = sum(math.prod(part.outputs.shape) for part in parts)
+    backward_passes = max(math.prod(part.examples.trace.output.shape) for part in parts)
+    few_outputs = outputs < parameters and outputs <= MAX_SIDE and outputs * parameters <= _MAX_ENTRIES
+    if few_outputs and problem.hessian is None:
+        solver = _in_sample_space
+    elif parameters <= MAX_SIDE and backward_passes <= 2 * _CG_STEPS:
+        solver = _in_parameter_space
+    else:
+        solver = _by_conjugate_gradients
+    free = ravel(problem.restricted([jnp.ones(shape, problem.dtype) for shape in problem.space.shapes]))
+    solve = precise(solver(problem, free, damping))
+    return lambda g: problem.restricted(problem.space.unravel(solve(free * ravel(g))))
 
 
-def _parameter_space(problem: Problem, damping: Array) -> _Solve:
+def _in_parameter_space(problem: Problem, free: Array, damping: Array) -> _Solve:
+    """By Cholesky, with the diagonal scaled to 1 so that the parameters' units cease to matter."""
     matrix = problem.fisher.operator("dense", "exact", None).to_dense()
     if problem.hessian is not None:
         matrix += problem.hessian.to_dense().astype(matrix.dtype)
-    matrix += damping * jnp.eye(len(matrix), dtype=matrix.dtype)
-    scale = jnp.sqrt(jnp.where(jnp.diag(matrix) > 0, jnp.diag(matrix), 1))  # so that units cease to matter
+    matrix = matrix * jnp.outer(free, free) + damping * jnp.eye(len(matrix), dtype=matrix.dtype)
+    scale = jnp.sqrt(jnp.where(jnp.diag(matrix) > 0, jnp.diag(matrix), 1))
     lower, _ = shifted_cholesky(matrix / jnp.outer(scale, scale), jnp.array(jnp.finfo(matrix.dtype).eps))
-    return lambda v: cho_solve((lower, True), v / scale) / scale
+    return lambda g: cho_solve((lower, True), g / scale) / scale
 
 
-def _sample_space(problem: Problem, damping: Array) -> _Solve:
-    """With F = RᵀR, Woodbury's identity gives (v − Rᵀ(RRᵀ + d·I)⁻¹Rv) / d."""
-    root = jnp.concatenate([_root(part) for part in problem.parts])
-    gram = root @ root.T
-    # The subtraction below cancels, and leaves a relative error of eps·|F| / d.
-    floor = (
-        POLICY.rounding_margin * jnp.finfo(gram.dtype).eps * jnp.trace(gram)
-        + jnp.finfo(gram.dtype).tiny ** 0.25
-    )
-    lower, shift = shifted_cholesky(gram, jnp.maximum(damping, floor))
-    return lambda v: (v - cho_solve((lower, True), root @ v) @ root) / shift
+def _in_sample_space(problem: Problem, free: Array, damping: Array) -> _Solve:
+    """With F = RᵀR, Woodbury's identity gives (g − Rᵀ(RRᵀ + damping·I)⁻¹Rg) / damping."""
+    root = jnp.concatenate([root_rows(part) for part in problem.fisher.parts]) * free[None]
+    gram, info = root @ root.T, jnp.finfo(root.dtype)
+    # The subtraction cancels, and leaves a relative error of eps·|F| / damping.
+    least = _CANCELLATION_MARGIN * info.eps * jnp.trace(gram) + info.tiny**0.25
+    lower, shift = shifted_cholesky(gram, jnp.maximum(damping, least))
+    return lambda g: (g - cho_solve((lower, True), root @ g) @ root) / shift
 
 
-def _root(part: TracedPart) -> Array:
-    """R = √(w / Σ w)·SᵀJ, with a row for each example and column of S."""
-    examples, batch = part.examples, part.rows
-    rows = jnp.arange(row_count(batch), dtype=jnp.int32)
-    outputs, pull, _ = examples.backward([], batch, rows)
-    cotangent, passes = cotangents("exact", part.model.likelihood, outputs, batch, rows, None)
-    root = examples.mapped(
-        lambda i: examples.gradient_rows(pull(cotangent(i)).gradients, len(rows)), jnp.arange(passes)
-    )
-    return root.reshape(-1, examples.space.size) / jnp.sqrt(divisor(batch, root.dtype))
-
-
-def _conjugate_gradients(problem: Problem, damping: Array) -> _Solve:
-    tangents = [Tangent(part, part.batch) for part in problem.parts]
+def _by_conjugate_gradients(problem: Problem, free: Array, damping: Array) -> _Solve:
+    jacobians, tolerance = problem.jacobians, float(jnp.finfo(problem.dtype).eps) ** _CG_DIGITS
 
     def product(x: Array) -> Array:
         v = problem.space.unravel(x)
-        return (
-            ravel(summed([t.pull(t.push(v)) for t in tangents]))
-            + ravel(problem.penalty_product(v))
-            + damping * x
-        )
+        curved = summed([*(j.pull(j.push(v)) for j in jacobians), problem.penalty_product(v)])
+        return free * ravel(curved) + damping * x
 
-    return lambda v: cg(product, v, tol=float(jnp.finfo(v.dtype).eps) ** _CG_DIGITS, maxiter=POLICY.cg_steps)[
-        0
-    ]
+    return lambda g: conjugate_gradients(product, g, tolerance=tolerance, max_iterations=_CG_STEPS)

@@ -109,8 +109,30 @@ def test_signals_far_from_unit_size_still_train(widths, brightest, steps, least)
 
 
 @pytest.mark.slow
+@pytest.mark.float32
+def test_a_classifier_ends_as_well_with_one_more_row_in_each_batch():
+    """A raised momentum, with a cap that follows the logits' spread, can drive that spread ever higher."""
+    x, y = load_digits(return_X_y=True)
+    x, y, model = jnp.float32(x / 16), jnp.int32(y), natgrad.Model(mlp, Categorical())
+
+    def noisy(step, rows, size=256):
+        first, second = jax.random.split(jax.random.key(step))
+        chosen = jax.random.randint(first, (size,), 0, len(x))
+        inputs = x[chosen] + 0.4 * jax.random.normal(second, (size, 64))
+        return natgrad.Batch(inputs, y[chosen], jnp.float32(jnp.arange(size) < rows))
+
+    @jax.jit
+    def held_out_loss(rows):
+        tx = natgrad.natural_gradient(model, noisy(0, rows), optax.linear_schedule(1.0, 0.0, 300))
+        params = train(model, tx, layers((64, 64, 64, 10), 0), functools.partial(noisy, rows=rows), 300)[0]
+        return model.loss(params, noisy(300, 8192, 8192))
+
+    assert held_out_loss(256) == pytest.approx(held_out_loss(255), rel=0.05)
+
+
+@pytest.mark.slow
 @BOTH
-def test_padding_to_the_size_of_a_large_batch_changes_no_step(make):
+def test_rows_of_padding_change_no_step(make):
     rng, model = np.random.default_rng(0), natgrad.Model(LINEAR.apply, Categorical())
     x, y, w = rng.normal(size=(128, 100)), rng.integers(0, 100, 128), rng.normal(size=(100, 100)) / 30
     padded = natgrad.Batch(np.r_[x, np.nan * x], np.r_[y, 0 * y - 1], np.repeat([1.0, 0], 128))
@@ -160,11 +182,11 @@ def test_optax_maps_over_the_state_and_takes_an_empty_group(make):
 
 @pytest.mark.slow
 @BOTH
-def test_a_newer_state_never_gives_a_plausible_step(make):
+def test_a_state_of_another_version_never_gives_a_plausible_step(make):
     batch, w = (np.eye(2), np.ones(2)), np.zeros(2)
     tx = make(LINEAR, batch)
     state = tx.init(w)._replace(version=jnp.int32(99))
-    with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
+    with pytest.raises(ValueError, match=r"version 99.*upgrade_state"):
         tx.update(w + 1, state, w, batch=batch)
     assert np.isnan(jax.jit(tx.update)(w + 1, state, w, batch=batch)[0]).all()
 
@@ -173,7 +195,7 @@ def test_a_newer_state_never_gives_a_plausible_step(make):
 @pytest.mark.float32
 def test_products_rounded_as_on_a_gpu_still_give_an_undamped_step(monkeypatch):
     """A softmax's factor is singular, and along its null vector such a gradient is only rounding error."""
-    monkeypatch.setattr("natgrad.optimizer.problem._PRODUCT_EPS", {jax.default_backend(): 2.0**-10})
+    monkeypatch.setattr("natgrad.optimizer.directions._PRODUCT_EPS", {jax.default_backend(): 2.0**-10})
     params, batch = problem()
     params |= {"w2": 0 * params["w2"]}
     model = natgrad.Model(lambda p, x: MODEL.apply(p, x), MODEL.likelihood)  # not yet compiled

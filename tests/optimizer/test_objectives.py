@@ -9,8 +9,6 @@ import pytest
 import natgrad
 from natgrad import Batch, Composite, Model
 from natgrad.likelihoods import Categorical, Gaussian, Likelihood, SoftCategorical, Weighted
-from natgrad.optimizer.policy import Policy
-from natgrad.optimizer.sampled_root import with_root
 from tests import oracle
 from tests.oracle import flatten
 from tests.training import train
@@ -41,7 +39,7 @@ def problem(rows=6):
 @pytest.mark.slow
 @pytest.mark.parametrize(("rows", "side"), [(6, 99), (2, 99), (2, 0)], ids=["parameters", "samples", "cg"])
 def test_the_exact_direction_inverts_the_sum_of_the_parts(rows, side, monkeypatch):
-    monkeypatch.setattr("natgrad.optimizer.exact.POLICY", Policy(max_side=side))
+    monkeypatch.setattr("natgrad.optimizer.exact.MAX_SIDE", side)
     model, params, data, fisher = problem(rows)
     tx = natgrad.scale_by_fisher(model, data, structure="dense", damping=0.01)
     direction, _ = tx.update(params, tx.init(params), params, batch=data)
@@ -75,13 +73,6 @@ class Rootless(Likelihood):
         return outputs[..., 0] + jnp.exp(outputs[..., 1]) * jax.random.normal(key, outputs.shape[:-1])
 
 
-def test_a_sampled_root_has_the_fisher_as_its_mean():
-    outputs = jnp.tile(jnp.array([3.0, np.log(0.5)]), (2000, 1))
-    likelihood = with_root(Model(heads, Rootless())).likelihood
-    columns = np.stack([likelihood.root(outputs, jnp.broadcast_to(v, (2000, 2))) for v in np.eye(2)], -1)
-    np.testing.assert_allclose((columns @ columns.swapaxes(1, 2)).mean(0), np.diag([4, 2]), atol=0.1)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("structure", ["kfac", "dense"])
 def test_a_likelihood_with_no_root_reaches_its_maximum(structure):
@@ -90,3 +81,12 @@ def test_a_likelihood_with_no_root_reaches_its_maximum(structure):
     tx = natgrad.natural_gradient(model, batch, structure=structure)
     w = train(model, tx, jnp.zeros((1, 2)), batch, 60)[0]
     np.testing.assert_allclose(w[0], [y.mean(), np.log(y.std())], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_likelihood_with_no_root_is_preconditioned_by_its_fisher():
+    model, batch = Model(lambda w, x: x * w[None], Rootless()), Batch(np.ones((2000, 1)))
+    tx, w = natgrad.scale_by_fisher(model, batch, structure="dense", damping=0.0), np.array([3, np.log(0.5)])
+    np.testing.assert_allclose(
+        tx.update(np.ones(2), tx.init(w), w, batch=batch)[0], [1 / 4, 1 / 2], rtol=0.05
+    )

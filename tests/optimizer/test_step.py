@@ -9,7 +9,6 @@ import pytest
 import natgrad
 from natgrad.likelihoods import Gaussian, HeteroscedasticGaussian
 from natgrad.operators import Diagonal
-from natgrad.optimizer.policy import Policy
 from tests import oracle
 from tests.oracle import flatten
 from tests.training import MODEL, problem, stepper, train
@@ -30,7 +29,7 @@ def test_one_undamped_step_solves_least_squares(structure):
     ("rows", "side"), [(32, 2048), (4, 2048), (4, 0)], ids=["parameters", "samples", "cg"]
 )
 def test_the_exact_direction_by_each_method(rows, side, monkeypatch):
-    monkeypatch.setattr("natgrad.optimizer.exact.POLICY", Policy(max_side=side))
+    monkeypatch.setattr("natgrad.optimizer.exact.MAX_SIDE", side)
     params, batch = problem(rows=rows)
     batch = batch._replace(weights=np.arange(rows, dtype=float))
     model = natgrad.Model(lambda p, x: MODEL.apply(p, x), MODEL.likelihood)  # not yet compiled
@@ -88,16 +87,6 @@ def test_rate_and_momentum_minimise_the_quadratic_model(fixed):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("rows", "tilt"), [(254, 1), (256, 2.5)])
-def test_only_a_large_batch_tilts_the_damping(rows, tilt):
-    x, y = (np.repeat(part, rows // 2, axis=0) for part in LINE[:2])
-    moved, _, _ = train(LINEAR, natgrad.natural_gradient(LINEAR, (x, y)), jnp.zeros(2), (x, y), 1)
-    factor = x.T @ x / rows
-    direction = np.linalg.solve(factor + np.sqrt(0.1 * np.trace(factor) / 2) / tilt * np.eye(2), x.T @ y)
-    assert moved[1] / moved[0] == pytest.approx(direction[1] / direction[0])
-
-
 def test_extra_terms_in_the_gradient_count_as_linear():
     tx = natgrad.natural_gradient(LINEAR, LINE, damping=0.0)
     _, state = tx.update(np.array([40.0, -9]), tx.init(np.zeros(2)), np.zeros(2), batch=LINE)
@@ -117,28 +106,6 @@ def test_a_rejected_step_is_shortened_where_the_damping_is_fixed():
     w, state, _ = train(model, natgrad.natural_gradient(model, batch, damping=1e-3), jnp.zeros(()), batch, 20)
     assert natgrad.diagnostics(state).rejected > 0
     assert w == pytest.approx(np.log(10))
-
-
-@pytest.mark.parametrize(
-    ("rows", "strength", "used", "kept"), [(256, 0, 1e-3, 1e-3), (256, 1, 1e-2, 1e-2), (128, 0, 1e-2, 1e-3)]
-)
-@pytest.mark.slow
-def test_a_large_classifier_is_damped_more_on_a_small_batch_or_under_a_penalty(rows, strength, used, kept):
-    rng, w = np.random.default_rng(0), jnp.zeros((100, 100))
-    model = natgrad.Model(LINEAR.apply, MODEL.likelihood)
-    batch = natgrad.Batch(rng.normal(size=(rows, 100)), rng.integers(0, 100, rows))
-    penalty = natgrad.EWC(Diagonal.of(w + 1e-6), anchor=w, strength=strength)
-
-    def update(damping):  # at step 1, where no adjustment is due
-        tx = natgrad.natural_gradient(model, batch, structure="diagonal", damping=damping)
-        state = tx.init(w)
-        report = state.diagnostics._replace(damping=jnp.full_like(state.diagnostics.damping, 1e-3))
-        state = state._replace(step=state.step + 1, diagnostics=report)
-        return tx.update(jax.grad(model.loss)(w, batch), state, w, batch=batch, penalty=penalty)
-
-    step, state = update(None)
-    np.testing.assert_allclose(step, update(used)[0], rtol=1e-9)
-    assert natgrad.diagnostics(state).damping == pytest.approx(kept)
 
 
 def test_the_exact_step_takes_back_the_bend_of_the_outputs():
@@ -175,15 +142,6 @@ def test_a_predicted_scale_does_not_cap_a_mean_that_has_units():
 
 
 @pytest.mark.slow
-def test_a_penalty_of_strength_zero_is_plain_training():
-    params, batch = problem()
-    tx = natgrad.natural_gradient(MODEL, batch, 0.1)
-    penalty = natgrad.EWC(natgrad.fisher(MODEL, params, batch, structure="kfac"), params, 0.0)
-    actual, expected = (train(MODEL, tx, params, batch, 40, penalty=p)[0] for p in (penalty, None))
-    np.testing.assert_allclose(flatten(actual), flatten(expected), atol=1e-6)
-
-
-@pytest.mark.slow
 def test_a_lane_of_vmap_trains_as_it_would_alone():
     params, batch = problem()
     tx = natgrad.natural_gradient(MODEL, batch, structure="diagonal")
@@ -197,3 +155,33 @@ def test_a_lane_of_vmap_trains_as_it_would_alone():
 
     bad = jnp.array([3, 99])
     np.testing.assert_allclose(flatten(jax.vmap(run)(bad)), flatten(jax.lax.map(run, bad)), atol=1e-7)
+
+
+@pytest.mark.slow
+def test_the_damping_rises_while_steps_are_rejected_and_falls_once_the_model_holds():
+    model, batch = natgrad.Model(lambda w, x: jnp.exp(w) * x, Gaussian()), (np.ones(1), np.full(1, 30.0))
+    tx = natgrad.natural_gradient(model, batch)
+    step, w, reports = jax.jit(stepper(model, tx)), jnp.zeros(()), []
+    state = tx.init(w)
+    for _ in range(60):
+        moved, state, loss = step(w, state, batch)
+        assert model.loss(moved, batch) <= loss + 1e-12
+        w, reports = moved, [*reports, natgrad.diagnostics(state)]
+    first, second, *_, last = reports
+    assert (second.rejected, second.step_norm) == (2, 0) and second.damping > first.damping
+    assert last.damping < first.damping and w == pytest.approx(np.log(30))
+
+
+@pytest.mark.slow
+def test_momentum_rises_past_the_minimiser_of_a_noisy_batch_and_still_descends():
+    rng = np.random.default_rng(0)
+    x, y = jnp.asarray(rng.normal(size=(150, 16, 20))), jnp.asarray(rng.normal(size=(150, 16)))
+    tx = natgrad.natural_gradient(LINEAR, (x[0], y[0]), 0.1)
+
+    def step(carry, batch):
+        w, state, loss = stepper(LINEAR, tx)(*carry, batch)
+        return (w, state), (natgrad.diagnostics(state).momentum, LINEAR.loss(w, batch) - loss)
+
+    momenta, changes = jax.lax.scan(step, (jnp.zeros(20), tx.init(jnp.zeros(20))), (x, y))[1]
+    assert momenta[-30:].mean() > momenta[:30].mean() + 0.2
+    assert (changes < 0).all()

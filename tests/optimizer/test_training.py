@@ -30,7 +30,6 @@ KINDS = [
     "linen_bfloat16_parameters",
 ]
 KEY = jax.random.key(0)
-FIXTURE = Path(__file__).parents[1] / "formats" / "optimizer-v1.msgpack"
 
 
 @pytest.mark.slow
@@ -57,7 +56,7 @@ def test_it_trains_each_kind_of_model(name):
         case.model, natgrad.natural_gradient(case.model, case.batch), case.params, case.batch, 100
     )
     assert natgrad.diagnostics(state).skipped == 0
-    print("ZOO", name, losses[0], losses[-10:].max())
+    assert losses[-10:].max() < losses[0]
 
 
 @pytest.mark.slow
@@ -179,13 +178,6 @@ def test_it_resumes_bit_for_bit_in_a_new_process(tmp_path):
         jax.tree.map(
             np.testing.assert_array_equal, checkpointer.restore(tmp_path / "orbax", history[0]), history[3]
         )
-
-
-@pytest.mark.slow
-def test_a_state_of_version_1_goes_on_training():
-    params, state = run_steps(20, FIXTURE)[-1]
-    assert (state.version, state.step) == (1, 24)
-    assert MODEL.loss(params, problem()[1]) < 0.3
 
 
 @pytest.mark.slow
