@@ -62,7 +62,7 @@ def test_a_summed_loss_and_clipped_gradients_fit_a_regression():
         assert np.mean((mlp(params, x) - targets) ** 2) < 0.02 * targets.var()
 
 
-@pytest.mark.parametrize(("scale", "hidden", "seeds", "accuracy"), [(255, 1, 1, 0.85), (1, 15, 3, 0.8)])
+@pytest.mark.parametrize(("scale", "hidden", "seeds", "accuracy"), [(255, 1, 1, 0.9), (1, 15, 3, 0.8)])
 def test_unscaled_pixels_and_a_deep_plain_network_are_classified(scale, hidden, seeds, accuracy):
     x, y = load_digits(return_X_y=True)
     x, fit = np.float32(x * scale / 16), fitter(natgrad.Model(mlp, Categorical()), 400)
