@@ -1,51 +1,70 @@
 """The folder of a run: its lock, and how new work joins what it holds."""
 
 import contextlib
+import dataclasses
 import errno
 import warnings
-from collections.abc import Iterator
-from importlib import metadata
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
+import numpy as np
 
 from natgrad.continual.checkpoints import checkpoint_path, checkpoints_of
-from natgrad.continual.methods import Method
-from natgrad.continual.records import Record, extend, read_record, write_record
-from natgrad.continual.streams import Stream
-from natgrad.continual.sweeps import choose, finals, trials
+from natgrad.continual.methods import CODE, Method, axes, from_python
+from natgrad.continual.records import Record, as_json, read_record, write_record
+from natgrad.continual.reports.plots import FIGURES
+from natgrad.continual.strategies.unseen import MaskUnseen
+from natgrad.continual.streams import Stream, Task
+from natgrad.continual.streams.sources import with_integer_inputs
 
+Repeats = Callable[[Method, Record], bool]  # whether a method, run again, gives a record's numbers
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_EARLIER_RELEASES = ("0.1.0",)  # whose methods this one knows by their revisions
+_WAY_OUT = "Choose another --out, or pass --overwrite."
+_REPORTS = [f"table.{suffix}" for suffix in ("csv", "md", "tex")]
+_REPORTS += [f"{figure}.{suffix}" for figure in FIGURES for suffix in ("png", "svg", "pdf")]
 
 
 @contextlib.contextmanager
-def opened(folder: Path | None, record: Record, overwrite: bool) -> Iterator[Record]:
-    """`record` joined to what `folder` holds, which no other process may write meanwhile."""
+def opened(folder: Path | None, new: Record, overwrite: bool, repeats: Repeats) -> Iterator[Record]:
+    """`new` joined to what `folder` holds, which no other process may write meanwhile."""
     if folder is None:
-        yield record
+        yield new
         return
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
-        old = _earlier(folder, overwrite)
-        joined = extend(old, record, overwrite) if old else record
-        for method in record.methods:
-            _refuse_to_mix(method, record, joined, folder)
+        names = [method.name for method in new.methods]
+        old = _stored(folder, names if overwrite else ())
+        record = _joined(old, new, folder, overwrite, repeats) if old else new
+        if overwrite or (old and (old.methods, old.outdated) != (record.methods, record.outdated)):
+            discard_reports(folder)
         stale = [*folder.glob(".record.json.*.partial"), *folder.glob(".*.checkpoint.*.partial")]
         stale += folder.glob("weights/.*.safetensors.*.partial")
-        if joined is record:  # a checkpoint counts only under the record that it was made for
-            stale += checkpoints_of(folder, weights=overwrite)
-        elif overwrite:
-            stale += [path for m in record.methods for path in checkpoints_of(folder, m.name, weights=True)]
+        if overwrite:
+            stale += [path for name in names for path in checkpoints_of(folder, name, weights=True)]
+        if not old:  # a checkpoint counts only under the record that it was made for
+            stale += checkpoints_of(folder)
         for path in stale:
-            path.unlink()
-        write_record(joined, folder / "record.json")
-        yield joined
+            path.unlink(missing_ok=True)
+        write_record(record, folder / "record.json")
+        yield record
 
 
-def with_heads_of(folder: Path, stream: Stream) -> Stream:
-    """`stream`, with heads as wide as all the classes if the runs in `folder` began with such heads."""
-    old = _earlier(folder, overwrite=True)  # `opened` reports a damaged record
+def discard_reports(folder: Path) -> None:
+    """Delete the tables and figures in `folder`. Call it before their record changes."""
+    for name in _REPORTS:
+        (folder / name).unlink(missing_ok=True)
+
+
+def as_begun(folder: Path, stream: Stream, tasks: Sequence[Task] | None, dropped: Collection[str]) -> Stream:
+    """`stream` with the pixels and the heads that an earlier version gave the runs in `folder`."""
+    old = _stored(folder, dropped)
+    if old and tasks and old.checksum != stream.checksum and stream.x.dtype == np.uint8:
+        unscaled = Stream(stream.settings, [with_integer_inputs(task) for task in tasks], None)
+        if unscaled.checksum == old.checksum:
+            warnings.warn(f"The network gets pixels from 0 to 255 as int32, as in {folder}.", stacklevel=3)
+            stream = unscaled
     same = old and (old.checksum, old.settings.scenario) == (stream.checksum, stream.settings.scenario)
     if not (old and same and old.whole_heads):
         return stream
@@ -53,7 +72,7 @@ def with_heads_of(folder: Path, stream: Stream) -> Stream:
         warnings.warn(
             f"Each head in {folder} has an output for all {len(stream.classes)} classes, as in the version "
             "that began it. In a new folder, a head has only its own task's.",
-            stacklevel=1,
+            stacklevel=3,
         )
     return stream.with_whole_heads()
 
@@ -72,38 +91,150 @@ def _locked(folder: Path) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
-def _refuse_to_mix(method: Method, new: Record, joined: Record, folder: Path) -> None:
-    """A method that has changed may finish what it began, but starts no run beside its earlier ones."""
-    own = [run for run in joined.runs if run.method == method.name]
-    releases = {run.environment["natgrad"] for run in own if "natgrad" in run.environment}
-    unknown = sorted(releases - {*_EARLIER_RELEASES, metadata.version("natgrad")})
-    if joined.revisions.get(method.name, 1) == new.revisions[method.name] and not unknown:
-        return
-    wanted = trials(method, joined) + finals(method, choose(method, joined)[0], new.seeds)
-    missing = [run for run in wanted if run.key not in {known.key for known in own}]
-    cause = (
-        f"The runs of {method.name!r} in {folder} are from natgrad version {unknown[0]}"
-        if unknown
-        else f"{method.name!r} has changed since another version of natgrad ran it in {folder}"
-    )
-    if not all(checkpoint_path(folder, run).exists() for run in missing):
-        raise FileExistsError(
-            f"{cause}, so new runs cannot join them. Choose another --out, or pass --overwrite."
-        )
-    if missing:
-        warnings.warn(f"{cause}. Its unfinished runs go on under this version.", stacklevel=1)
-
-
-def _earlier(folder: Path, overwrite: bool) -> Record | None:
-    """The record in `folder`, without the methods that it holds no work for."""
+def _stored(folder: Path, dropped: Collection[str]) -> Record | None:
+    """The record in `folder`, without the `dropped` methods and those that it holds no work for."""
     try:
         old = read_record(folder)
     except FileNotFoundError:
         return None
-    except ValueError as error:
-        if overwrite:
-            return None
-        raise ValueError(f"{error} Choose another --out, or pass --overwrite.") from error
-    begun = {run.method for run in old.runs}
-    old.methods = [m for m in old.methods if m.name in begun or checkpoints_of(folder, m.name)]
+    except ValueError as error:  # nothing can tell which runs --overwrite would lose with it
+        raise ValueError(f"{error} Choose another --out, or delete that file.") from error
+    begun = {run.method for run in old.runs} | {m.name for m in old.methods if checkpoints_of(folder, m.name)}
+    kept = begun.difference(dropped)
+    old.methods = [method for method in old.methods if method.name in kept]
+    old.runs = [run for run in old.runs if run.method in kept]
+    old.outdated = [name for name in old.outdated if name in kept]
+    for by_name in (old.identities, old.chosen, old.warnings):
+        for name in by_name.keys() - kept:
+            del by_name[name]
     return old if old.methods else None
+
+
+def _joined(old: Record, new: Record, folder: Path, overwrite: bool, repeats: Repeats) -> Record:
+    """`old` with the further seeds, methods and grid values of `new`. Any other change is an error."""
+    changes, stored = _protocol_changes(old, new), {method.name: method for method in old.methods}
+    if changes and overwrite:
+        raise FileExistsError(
+            f"{folder} also holds the runs of {', '.join(stored)}, which other settings would lose "
+            f"({changes[0]}). Choose another --out, or name those methods too."
+        )
+    known = [method for method in new.methods if method.name in stored]
+    changes += [change for method in known for change in _option_changes(stored[method.name], method)]
+    if changes:
+        raise FileExistsError(
+            f"The folder holds results for other settings ({'; '.join(changes[:3])}). {_WAY_OUT}"
+        )
+    record = dataclasses.replace(
+        old,
+        settings=new.settings,
+        network=new.network,
+        metrics=new.metrics,
+        seeds=max(old.seeds, new.seeds),
+        methods=list((stored | {method.name: method for method in new.methods}).values()),
+        identities=old.identities | new.identities,
+        outdated=[name for name in old.outdated if name not in new.identities],
+    )
+    for method in known:
+        if not _computes_the_same(method, stored[method.name], old, new, repeats):
+            _keep_as_outdated(method, old, record, folder, new.seeds)
+    return record
+
+
+def _protocol_changes(old: Record, new: Record) -> list[str]:
+    """What keeps the runs of two records from going together. Files may move, but not change."""
+
+    def protocol(record: Record) -> dict[str, Any]:
+        return as_json(record.settings) | {
+            "test_data": None,
+            "data": record.checksum,
+            "backbone": record.backbone,
+            "own network": record.network is not None,
+            "metrics": sorted(record.metrics),
+        }
+
+    if changes := _differences(protocol(old), protocol(new)):
+        return changes
+    now, earlier = next(iter(new.identities.values())), old.identities.values()
+    # Where there is no digest to compare, as after an upgrade of JAX, the source has to be the same.
+    networks = [each.network == now.network for each in earlier if each.software == now.software]
+    metrics = [each.metrics == now.metrics for each in earlier]
+    if not all(networks or [_same_source(old.network, new.network)]):
+        changes.append("the network has changed")
+    if not all(metrics or [_same_source(old.metrics[name], new.metrics[name]) for name in new.metrics]):
+        changes.append("a metric has changed")
+    return changes
+
+
+def _option_changes(stored: Method, method: Method) -> list[str]:
+    """How the keywords of two methods differ. A grid may grow, and a user's code is compared apart."""
+
+    def options(method: Method) -> dict[str, Any]:
+        keywords = as_json(method) | {"mask_unseen": MaskUnseen in method.parts}
+        if method.head != "linear":  # which implies the estimator
+            keywords.pop("estimator", None)
+        own = {name: "your own" for name in CODE if from_python(keywords[name])}
+        return keywords.pop("hyperparameters") | keywords | own
+
+    before, after = options(stored), options(method)
+    if "your own" in (
+        before["strategy"],
+        after["strategy"],
+    ):  # its class sets defaults, and shows in the step
+        del before["mask_unseen"], after["mask_unseen"]
+    wider = {
+        k: before[k] for k, axis in axes(method).items() if before.get(k) and set(before[k]) <= set(axis)
+    }
+    return [f"{method.name}: {change}" for change in _differences(before, after | wider)]
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [
+        f"{name} was {old.get(name, 'the default')}, not {new.get(name, 'the default')}"
+        for name in old | new
+        if old.get(name) != new.get(name)
+    ]
+
+
+def _same_source(stored: Any, label: Any) -> bool:
+    """Whether two labels of a user's code agree. Those of earlier records go on with further digests."""
+    return str(stored).startswith(str(label))
+
+
+def _computes_the_same(method: Method, stored: Method, old: Record, new: Record, repeats: Repeats) -> bool:
+    """Whether the runs of `stored` are those of `method`. If the user's code may be why not, it raises."""
+    before, now = old.identities.get(method.name), new.identities[method.name]
+    if before and (before.software, before.step, before.code) == (now.software, now.step, now.code):
+        return True
+    labels = [[as_json(each)[name] for name in CODE] for each in (stored, method)]
+    if before and (before.software, before.backend) == (now.software, now.backend):
+        # Code that cannot be traced may differ in ways that change nothing, as in a comment or a log.
+        if before.step == now.step and method.name not in old.outdated and repeats(method, old):
+            return True
+    elif method.name in old.outdated:
+        if all(map(_same_source, *labels)):
+            return False
+    elif repeats(method, old):
+        return True
+    elif not any(map(from_python, labels[1])) or (before and before.code == now.code):
+        return False
+    raise FileExistsError(
+        f"The folder holds results of another {method.name!r}: its code, or a value that it reads, has "
+        f"changed. {_WAY_OUT}"
+    )
+
+
+def _keep_as_outdated(method: Method, old: Record, record: Record, folder: Path, seeds: int) -> None:
+    """A method that computes something else may finish what it began, but starts no run beside those."""
+    missing = record.missing(record.sweep(method) + record.finals(method, seeds))
+    cause = (
+        f"The runs of {method.name!r} in {folder} come from another version of natgrad or JAX, or another "
+        "device, and this one gives other results"
+    )
+    if not all(checkpoint_path(folder, run).exists() for run in missing):
+        raise FileExistsError(f"{cause}, so new runs cannot join them. {_WAY_OUT}")
+    outcome = "Those begun go on here, and all" if missing else "They"
+    warnings.warn(f"{cause}. {outcome} are marked as outdated. --overwrite replaces them.", stacklevel=1)
+    record.outdated = sorted({*record.outdated, method.name})
+    del record.identities[method.name]
+    if method.name in old.identities and not missing:  # the software that made them still knows them
+        record.identities[method.name] = old.identities[method.name]

@@ -1,21 +1,26 @@
-"""How a record knows a user's code: by its source and the values that it holds, never by an address."""
+"""Digests of what decides a method's results. They are the same in every process."""
 
-import contextlib
-import dis
 import functools
 import hashlib
 import inspect
+import io
+import os
+import pickle
 import re
+import sys
 import tokenize
 import types
+import uuid
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-_PLAIN = (bool, int, float, complex, str, bytes)
-_MAX_DEPTH = 12  # objects may hold each other in a ring
-_CAPTURED = re.compile(r"\+[0-9a-f]{8}")
+from natgrad.files import to_numpy
+
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = ("jax", "jaxlib", "optax", "flax", "numpy", "scipy")  # that compute for natgrad
 
 
 def name_of(part: Any) -> str:
@@ -25,64 +30,91 @@ def name_of(part: Any) -> str:
 
 
 def identify(part: Any) -> Any:
-    """Anything callable as "python:NAME:DIGEST", with "+DIGEST" of any constants that it has captured.
+    """A record's label for a user's code: "python:NAME", with ":DIGEST" of a function's or a class's source.
 
     A name stays as it is.
     """
     if not callable(part):
         return part
-    captured = _captured(part, 0)
-    return _by_source(part, 0) + (f"+{_short(_content(captured, 0))}" if captured else "")
+    if inspect.isclass(part):
+        source = "".join(_source(base) for base in part.__mro__ if base.__module__ == part.__module__)
+    else:
+        source = _source(part) if inspect.isfunction(part) else ""
+    return f"python:{name_of(part)}:{source and hashlib.sha256(source.encode()).hexdigest()[:8]}"
 
 
-def same(stored: Any, given: Any) -> bool:
-    """Whether two options agree. An identity of version 1 says nothing of captured constants."""
-    of_code = isinstance(given, str) and given.startswith("python:")
-    if isinstance(stored, dict) and isinstance(given, dict):
-        return stored.keys() == given.keys() and all(same(stored[k], given[k]) for k in stored)
-    return stored == given or (of_code and stored == _CAPTURED.sub("", given))
+@functools.cache
+def software_digest() -> str:
+    """A digest of natgrad's source, and of the versions of the libraries that compute for it."""
+    versions = [metadata.version(name) for name in _LIBRARIES]
+    return digest([*versions, *(path.read_text("utf-8") for path in sorted(_PACKAGE.rglob("*.py")))])
 
 
-def _by_source(part: Any, depth: int) -> str:
-    return f"python:{name_of(part)}:{_short(_source(part, depth))}"
+def code_digest(code: Any) -> str:
+    """A digest of a user's functions and classes: their source, and every value that they refer to.
 
-
-def _short(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
-
-
-def _captured(part: Any, depth: int) -> list[Any]:
-    """The constants among a function's defaults and in its closure, and those of the functions among them.
-
-    Lists, dictionaries and `nonlocal` variables are left out, since they may change in the course of a run.
+    This is for code that cannot be traced, as hooks that use NumPy. Where some of it has no source, or refers
+    to an object that cannot be read, the digest equals no other.
     """
-    if depth > _MAX_DEPTH:
-        return []
-    if isinstance(part, functools.partial):
-        inner = (part.func, *part.args, *part.keywords.values())
-        return [value for function in inner for value in _captured(function, depth + 1)]
-    if not inspect.isfunction(part):
-        return []
-    values, rebound = [], _rebound(part.__code__)
-    for name, cell in zip(part.__code__.co_freevars, part.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable has no value yet
-            values += [] if name in rebound else [cell.cell_contents]
-    values += [*(part.__defaults__ or ()), *(part.__kwdefaults__ or {}).values()]
-    constants = [value for value in values if _is_constant(value)]
-    return constants + [value for function in constants for value in _captured(function, depth + 1)]
+    try:
+        _CodePickler(content := io.BytesIO()).dump(code)
+    except Exception:  # an object may refuse to be pickled with any error
+        return uuid.uuid4().hex[:16]
+    return hashlib.sha256(content.getbuffer()).hexdigest()[:16]
 
 
-def _rebound(code: types.CodeType) -> set[str]:
-    own = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
-    return own.union(*(_rebound(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+class _CodePickler(pickle.Pickler):
+    """Writes code by its content, where pickle would write its name. What it writes is never loaded."""
+
+    def reducer_override(self, value: Any) -> Any:
+        # Code may refer to itself, which pickle allows in the third item, an object's state.
+        if inspect.isfunction(value):
+            return str, (value.__qualname__,), _function_content(value)
+        if inspect.isclass(value) and _is_users(value):
+            members = {
+                k: v for k, v in vars(value).items() if not k.startswith("__") or inspect.isfunction(v)
+            }
+            return str, (value.__qualname__,), (value.__bases__, members)
+        if isinstance(value, staticmethod | classmethod):
+            return str, ("method",), value.__func__
+        if isinstance(value, property | functools.cached_property):
+            return str, ("property",), value.fget if isinstance(value, property) else value.func
+        if inspect.ismethod(value):
+            return str, ("method",), (value.__func__, value.__self__)
+        if inspect.ismodule(value):
+            return str, (value.__name__,)
+        if not inspect.isclass(value) and inspect.isfunction(getattr(value, "__wrapped__", None)):
+            return str, ("wrapper",), value.__wrapped__  # as jax.jit and functools.cache make
+        return NotImplemented
 
 
-def _is_constant(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_constant, value))
-    return isinstance(
-        value, (*_PLAIN, np.generic, np.ndarray, jax.Array, types.FunctionType, functools.partial)
-    )
+def _function_content(function: types.FunctionType) -> Any:
+    closure = [cell.cell_contents for cell in function.__closure__ or ()]
+    if not _is_users(function):
+        return function.__module__, closure
+    if not (source := _source(function)):
+        raise pickle.PicklingError(f"{function} has no source.")
+    words = dict.fromkeys(re.findall(r"\w+", source))
+
+    def mentioned(namespace: Any) -> dict[str, Any]:
+        return {word: namespace[word] for word in words if word in namespace}
+
+    values = [*closure, *mentioned(function.__globals__).values()]
+    attributes = [mentioned(vars(value)) for value in values if inspect.ismodule(value) and _is_users(value)]
+    return source, function.__defaults__, function.__kwdefaults__, values, attributes, mentioned(os.environ)
+
+
+def _is_users(code: Any) -> bool:
+    """Whether a function, a class or a module lies outside Python and all that `software_digest` covers."""
+    module = code.__name__ if inspect.ismodule(code) else code.__module__
+    return str(module).partition(".")[0] not in {"natgrad", *_LIBRARIES, *sys.stdlib_module_names}
+
+
+def _source(code: Any) -> str:
+    try:
+        return inspect.getsource(code)
+    except (OSError, TypeError, SyntaxError, tokenize.TokenError):  # built in, or not from a file of Python
+        return ""
 
 
 def digest(tree: Any) -> str:
@@ -93,66 +125,3 @@ def digest(tree: Any) -> str:
         total.update(f"{array.dtype} {array.shape}".encode())
         total.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
     return total.hexdigest()[:16]
-
-
-def is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def to_numpy(leaf: Any) -> np.ndarray:
-    """An array on the host. A random key becomes its integers."""
-    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf, order="C")
-
-
-def _source(part: Any, depth: int) -> str:
-    if isinstance(part, functools.partial):
-        return _content((part.func, part.args, part.keywords), depth)
-    if inspect.ismethod(part):
-        return _content((part.__func__, part.__self__), depth)
-    if inspect.isclass(part):
-        own = [base for base in part.__mro__ if base.__module__ == part.__module__]
-        return "".join(_text(base) or _content(_members(base), depth) for base in own)
-    function = inspect.unwrap(part)
-    if inspect.isfunction(function):
-        return _text(function) or _content((function.__code__, function.__defaults__), depth)
-    return _content((type(part), _attributes(part)), depth)
-
-
-def _text(part: Any) -> str | None:
-    try:
-        return inspect.getsource(part)
-    except (OSError, TypeError, SyntaxError, tokenize.TokenError):  # built in, or not from a file of Python
-        return None
-
-
-def _members(cls: type) -> dict[str, Any]:
-    kinds = (types.FunctionType, dict, tuple, *_PLAIN)
-    return {k: v for k, v in vars(cls).items() if isinstance(v, kinds) and (k[:2] != "__" or callable(v))}
-
-
-def _attributes(value: Any) -> Any:
-    slots = [name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ())]
-    held = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
-    return (held | getattr(value, "__dict__", {})) or repr(value).partition(" at 0x")[0]
-
-
-def _content(tree: Any, depth: int) -> str:
-    def described(value: Any) -> Any:
-        if isinstance(value, (*_PLAIN, np.generic)):
-            return value
-        if isinstance(value, np.ndarray | jax.Array):
-            return digest(value)
-        if depth > _MAX_DEPTH or inspect.ismodule(value):
-            return name_of(value)
-        if isinstance(value, types.CodeType):
-            return _content((value.co_code, value.co_consts, value.co_names), depth + 1)
-        if isinstance(value, set | frozenset):
-            return sorted(_content(item, depth + 1) for item in value)
-        if callable(value):
-            return _by_source(value, depth + 1)
-        return _content((type(value).__qualname__, _attributes(value)), depth + 1)
-
-    def whole(value: Any) -> bool:  # a registered class keeps some of what it holds out of its leaves
-        return not isinstance(value, tuple | list | dict | None)
-
-    return repr(jax.tree.map(described, tree, is_leaf=whole))

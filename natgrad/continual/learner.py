@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from natgrad.checks import PyTree
-from natgrad.continual.networks.network import Adapter
-from natgrad.continual.networks.parts import NetworkState
+from natgrad.continual.networks.network import BoundNetwork, NetworkState
 from natgrad.continual.settings import Settings
-from natgrad.continual.streams import View, augment, shown
+from natgrad.continual.streams import TaskView, augment, shown
 from natgrad.likelihoods import Categorical, Gaussian
 from natgrad.model import Batch, Model
 
@@ -72,7 +71,7 @@ class Learner:
     def __init__(
         self,
         settings: Settings,
-        network: Adapter,
+        network: BoundNetwork,
         width: int,
         example: Any,
         *,
@@ -118,12 +117,12 @@ class Learner:
         """The inputs [B, d] of the last layer. It is compiled."""
         return self._feature_values(params, batch)
 
-    def batch(self, network: NetworkState, examples: Examples, view: View, key: Any = None) -> Batch:
+    def batch(self, network: NetworkState, examples: Examples, view: TaskView, key: Any = None) -> Batch:
         """`examples` as their tasks show them. With a `key` they are augmented, and the network trains."""
         return with_context(self._batch(examples, view, key), network=network)
 
     def batches(
-        self, network: NetworkState, examples: Examples, view: View, most: int | None = None
+        self, network: NetworkState, examples: Examples, view: TaskView, most: int | None = None
     ) -> Iterator[Batch]:
         """The `examples` of one task in batches of one shape, with at `most` that many rows.
 
@@ -151,7 +150,7 @@ class Learner:
             batch = with_context(batch._replace(inputs=_WithTasks(batch.inputs, tasks)), task=None)
         return batch
 
-    def _batch(self, examples: Examples, view: View, key: Any = None) -> Batch:
+    def _batch(self, examples: Examples, view: TaskView, key: Any = None) -> Batch:
         x, targets = shown(examples.inputs, view, examples.tasks), examples.labels
         if key is not None:
             x = augment(jax.random.fold_in(key, 2), x, self.settings.augment)

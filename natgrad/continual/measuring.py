@@ -11,7 +11,7 @@ from natgrad.continual.learner import EXCLUDED, Examples, padded_size
 from natgrad.continual.records import Run
 from natgrad.continual.reports.metrics import calibration_error, r_squared, shared_temperature
 from natgrad.continual.strategies.base import RunState, Strategy
-from natgrad.continual.streams import Stream, Tasks, View, targets_of
+from natgrad.continual.streams import Stream, Tasks, TaskView, targets_of
 
 Metrics = Mapping[str, Callable[[np.ndarray, np.ndarray], Any]]
 _SAMPLE = 512  # rows of a task behind a point of the learning curves
@@ -19,7 +19,7 @@ _TEMPERATURE_ROWS = 1024  # validation rows of each task behind the temperature
 
 
 def outputs_of(
-    strategy: Strategy, predictor: RunState, examples: Examples, view: View, most: int
+    strategy: Strategy, predictor: RunState, examples: Examples, view: TaskView, most: int
 ) -> np.ndarray:
     """The strategy's outputs [n, width] for the `examples` of one task, at `most` that many at a time."""
     batches = strategy.learner.batches(predictor.network, examples, view, most)

@@ -1,6 +1,5 @@
-"""The record of a run: its format, and reading, extending and writing it."""
+"""The record of a run: its format, the runs that it needs, and reading and writing it."""
 
-import dataclasses
 import functools
 import json
 import os
@@ -11,16 +10,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jax
+import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from natgrad.continual.identity import same
-from natgrad.continual.methods import Method, axes
+from natgrad.continual.methods import Method, axes, grid
 from natgrad.continual.settings import STRICT, Settings, describe
 from natgrad.files import write_atomically
+from natgrad.migrations.records import upgraded
 
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 256 * 2**20
 Share = Annotated[float, Field(ge=0, le=1)]
 Score = Annotated[float, Field(ge=-1e100, le=1)]  # an accuracy, or the R² of a regression
@@ -57,11 +57,23 @@ class Run:
         return json.dumps([self.method, self.values, self.seed, self.split], sort_keys=True)
 
 
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class Identity:
+    """Digests of what a method computes. docs/formats.md describes each field."""
+
+    step: str
+    code: str
+    network: str
+    metrics: str
+    software: str
+    backend: str
+
+
 @dataclass(kw_only=True, config=STRICT)
 class Record:
     """The settings, methods and results of `run`. docs/formats.md describes each field."""
 
-    version: int = 1  # whose fields are all that a record needs
+    version: int = VERSION
     settings: Settings
     data: str
     checksum: str
@@ -71,7 +83,8 @@ class Record:
     whole_heads: bool = False
     seeds: PositiveInt
     methods: Annotated[list[Method], Field(min_length=1, max_length=100)]
-    revisions: dict[str, PositiveInt] = field(default_factory=dict)
+    identities: dict[str, Identity] = field(default_factory=dict)
+    outdated: list[str] = field(default_factory=list)
     chosen: dict[str, dict[str, float]] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
@@ -101,6 +114,39 @@ class Record:
         wanted = (method.name, "validation", values)
         runs = [run for run in self.runs if (run.method, run.split, run.values) == wanted]
         return runs if all(run.status == "finished" for run in runs) else []
+
+    def sweep(self, method: Method) -> list[Run]:
+        """The runs that choose among the method's values, still to be made; none if its grid is one point."""
+        points, seeds = grid(method), range(self.settings.sweep_seeds)
+        if len(points) == 1:
+            return []
+        return [Run(method=method.name, values=v, seed=s, split="validation") for v in points for s in seeds]
+
+    def choose(self, method: Method) -> tuple[dict[str, float], list[str]]:
+        """The point of the grid with the best final validation accuracy, and any warnings about it."""
+
+        def edges(values: dict[str, float]) -> list[str]:
+            return [k for k, axis in axes(method).items() if axis[1:] and values[k] in (axis[0], axis[-1])]
+
+        def score(values: dict[str, float]) -> float:
+            runs = self.trials(method, values)
+            return float(np.mean([run.accuracy for run in runs])) if runs else -np.inf
+
+        best = max(grid(method), key=lambda values: (score(values), -len(edges(values))))
+        if len(grid(method)) > 1 and score(best) == -np.inf:
+            return best, [f"{method.name}: every point of the sweep diverged. Try lower rates or strengths."]
+        advice = "lies at the edge of its grid. Add values beyond it."
+        return best, [f"{method.name}: the best {name}, {best[name]:g}, {advice}" for name in edges(best)]
+
+    def finals(self, method: Method, seeds: int) -> list[Run]:
+        """The runs at the best point of the method's sweep, still to be made."""
+        values, _ = self.choose(method)
+        return [Run(method=method.name, values=values, seed=seed, split="test") for seed in range(seeds)]
+
+    def missing(self, runs: list[Run]) -> list[Run]:
+        """Those of `runs` that the record lacks."""
+        known = {run.key for run in self.runs}
+        return [run for run in runs if run.key not in known]
 
 
 _adapter: Any = functools.cache(pydantic.TypeAdapter)
@@ -135,13 +181,9 @@ def read_record(path: str | Path) -> Record:
         version = content.get("version") if isinstance(content, dict) else None
         if version not in range(1, VERSION + 1):
             raise ValueError(f"its version is {version!r:.20}, and this natgrad reads 1 to {VERSION}")
-        # Version 2 only adds fields, and the default of each but `whole_heads` is what version 1 did.
-        record = _adapter(Record).validate_python(content | {"version": VERSION})
+        return _adapter(Record).validate_python(content if version == VERSION else upgraded(content))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged, or is not a record ({describe(error)}).") from error
-    if version == 1:
-        record.whole_heads = (record.settings.stream, record.settings.scenario) == ("given", "task")
-    return record
 
 
 def write_record(record: Record, path: Path) -> None:
@@ -149,53 +191,3 @@ def write_record(record: Record, path: Path) -> None:
     content = as_json(record) | {"version": VERSION}
     runs = ",\n".join(json.dumps(run, separators=(",", ":")) for run in content.pop("runs"))
     write_atomically(path, f'{json.dumps(content, indent=1)[:-2]},\n "runs": [\n{runs}\n]}}\n'.encode())
-
-
-def protocol(record: Record) -> dict[str, Any]:
-    """What two records must share for their runs to go together. Files may move, but not change."""
-    return as_json(record.settings) | {
-        "test_data": None,
-        "data": record.checksum,
-        "backbone": record.backbone,
-        "own network": record.network,
-        "metrics": record.metrics,
-    }
-
-
-def extend(old: Record, new: Record, overwrite: bool) -> Record:
-    """`old` with the further seeds, methods and grid values of `new`. Any other change needs `overwrite`."""
-    changes = _differences(protocol(old), protocol(new))
-    if changes and overwrite:
-        return new
-    methods = {method.name: method for method in old.methods}
-    for method in new.methods:
-        before, after = _options(methods.get(method.name, method)), _options(method)
-        wider = {
-            k: before[k] for k, axis in axes(method).items() if before.get(k) and set(before[k]) <= set(axis)
-        }
-        changes += [f"{method.name}: {change}" for change in _differences(before, after | wider)]
-        methods[method.name] = method
-    if changes and not overwrite:
-        raise FileExistsError(
-            f"The folder holds results for other settings ({'; '.join(changes[:3])}). "
-            "Choose another --out, or pass --overwrite."
-        )
-    dropped = {method.name for method in new.methods if overwrite}
-    kept = {m.name: old.revisions.get(m.name, 1) for m in old.methods if m.name not in dropped}
-    return dataclasses.replace(
-        old,
-        settings=new.settings,
-        seeds=max(old.seeds, new.seeds),
-        methods=list(methods.values()),
-        revisions=new.revisions | kept,
-        runs=[run for run in old.runs if run.method not in dropped],
-    )
-
-
-def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [f"{k} was {old.get(k)}, not {new.get(k)}" for k in old | new if not same(old.get(k), new.get(k))]
-
-
-def _options(method: Method) -> dict[str, Any]:
-    options = as_json(method)
-    return options.pop("hyperparameters") | options

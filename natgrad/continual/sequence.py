@@ -1,8 +1,7 @@
-"""Takes runs of one method through the tasks: train, remember, measure, save."""
+"""One run on its way through the tasks: its state, its batches, and all that follows each task."""
 
 import contextlib
 import dataclasses
-import itertools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,21 +9,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 
 from natgrad.checks import NotFiniteError
-from natgrad.continual.checkpoints import checkpoint_path, save_checkpoint, weights_path
+from natgrad.continual.checkpoints import checkpoint_path, resumed, save_checkpoint, weights_path
 from natgrad.continual.measuring import Examiner, Metrics
 from natgrad.continual.methods import steps_of
-from natgrad.continual.migrations import resumed
 from natgrad.continual.records import Run, environment
-from natgrad.continual.strategies.base import CurrentTask, RunState
-from natgrad.continual.streams import Stream
+from natgrad.continual.strategies.base import CurrentTask, RunState, Strategy
+from natgrad.continual.streams import Stream, TaskView
 from natgrad.continual.trained import Encoding, TrainedModel, output_names
-from natgrad.continual.training import TaskBatches, Trainer
-
-_MOST_SKIPPED = 0.5  # of a task's steps; an optimizer that skips more has diverged, whatever the loss shows
-_SKIP_COUNTS = ("skipped", "total_notfinite")  # in the states of natgrad's optimizers and of apply_if_finite
+from natgrad.memory import require_room
 
 
 class Event(NamedTuple):
@@ -56,11 +50,33 @@ class Shared(NamedTuple):
     keep_weights: bool
 
 
-class Member:
-    """One run on its way. Each draw depends on the seed and the task alone, so it resumes from any task."""
+class Block(NamedTuple):
+    """Some steps of a task: the rows [steps, B] to draw, their tasks, and the rest of each `Step`."""
 
-    def __init__(self, trainer: Trainer, run: Run, pool: Any, shared: Shared) -> None:
-        self.trainer, self.strategy, self.pool, self.shared = trainer, trainer.strategy, pool, shared
+    rows: Any
+    tasks: Any
+    total: Any
+    task: Any
+    values: dict[str, Any]
+    key: Any
+    view: TaskView
+
+
+class ActiveRun:
+    """A run that has begun. Each draw depends on the seed and the task alone, so it resumes from any task.
+
+    Args:
+        strategy: That of the run's method.
+        new_optimizer: `new_optimizer(state, block, pool)` gives the optimizer's first state.
+        run: Which run it is.
+        pool: The inputs and the labels of the whole data set, on the device.
+        shared: The rest. If its folder holds a checkpoint of the run, the run goes on from there.
+    """
+
+    def __init__(
+        self, strategy: Strategy, new_optimizer: Callable[..., Any], run: Run, pool: Any, shared: Shared
+    ) -> None:
+        self.strategy, self._new_optimizer, self.pool, self.shared = strategy, new_optimizer, pool, shared
         self.stream, settings = shared.stream, shared.stream.settings
         self.final, self.tasks = run.split == "test", self.stream.draw(run.seed)
         self.examiner = Examiner(self.strategy, self.stream, self.tasks, shared.metrics)
@@ -77,8 +93,13 @@ class Member:
     def _start(self) -> None:
         task, _ = self.task()
         first = self.strategy.start(RunState(*self.strategy.learner.init(self.run.seed), None, {}), task)
+        require_room(
+            f"The memory of {self.run.method!r}",
+            sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(first.memory)),
+            "Keep the penalty online, store less, or take a smaller network.",
+        )
         self.state: RunState = jax.device_put(first)
-        self.renew_optimizer(self.batches())
+        self.renew_optimizer()
         first = self.state
         if self.path and self.path.exists():
             self.done, self.run, self.state = resumed(self.path, first, self.strategy, task)
@@ -103,18 +124,23 @@ class Member:
         pool, view = (self.stream.x, self.stream.y), self.examiner.view
         return CurrentTask(self.done, self.run.seed, self.steps, values, key, view, pool, self.train), rng
 
-    def batches(self) -> TaskBatches:
-        """The batches of the task at hand. A sweep draws as many as a final run, and so shares its step."""
-        task, rng = self.task()
-        steps = self.strategy.steps(task)
-        rows, tasks = self.strategy.draw(task, rng, (max(self.most, steps), self.stream.settings.batch_size))
-        return TaskBatches(
-            rows, tasks, np.int32(steps), np.int32(task.number), task.values, task.key, task.view
-        )
+    def blocks(self) -> Iterator[Block]:
+        """The task at hand, in blocks of one shape. A sweep draws as many, and so shares its step."""
+        (task, rng), strategy = self.task(), self.strategy
+        steps = strategy.steps(task)
+        shape = max(self.most, steps), self.stream.settings.batch_size
+        own_draw = type(strategy).draw is not Strategy.draw
+        length = 0
+        for drawn in (
+            [strategy.draw(task, rng, shape)] if own_draw else strategy.draw_blocks(task, rng, shape)
+        ):
+            length = length or len(drawn[0])
+            rows, tasks = (np.resize(part, (length, *np.shape(part)[1:])) for part in drawn)
+            yield Block(rows, tasks, np.int32(steps), np.int32(task.number), task.values, task.key, task.view)
 
-    def renew_optimizer(self, batches: TaskBatches) -> None:
+    def renew_optimizer(self) -> None:
         bare = self.state._replace(optimizer=None)
-        self.state = bare._replace(optimizer=self.trainer.new_optimizer(bare, batches, self.pool))
+        self.state = bare._replace(optimizer=self._new_optimizer(bare, next(self.blocks()), self.pool))
 
     def pause(self, step: int, loss: float | None, moved: bool) -> None:
         """Add a point to the learning curves, in the course of a task."""
@@ -183,66 +209,3 @@ class Member:
             model.save(path)
             self.run.weights = path.relative_to(self.shared.folder).as_posix()
         self.run.status = "finished"
-
-
-def _skipped(optimizer: Any) -> int:
-    """The steps that an optimizer has skipped because they were not finite."""
-    found = (
-        pair for name in _SKIP_COUNTS for pair in optax.tree_utils.tree_get_all_with_path(optimizer, name)
-    )
-    return max((int(value) for _, value in found if getattr(value, "shape", None) == ()), default=0)
-
-
-def learn(trainer: Trainer, members: list[Member], report: Callable[[Member], None]) -> None:
-    """Take `members` through their remaining tasks, side by side, and `report` each after each task."""
-    for member in members:
-        if member.run.status != "running":
-            report(member)
-    for task in range(members[0].stream.count):
-        if group := [member for member in members if member.done == task and member.run.status == "running"]:
-            _learn_task(trainer, group)
-            for member in group:
-                report(member)
-
-
-def _learn_task(trainer: Trainer, group: list[Member]) -> None:
-    first, own = group[0], [member.batches() for member in group]
-    lengths = {int(batches.total) for batches in own}
-    shapes = {tuple(map(np.shape, jax.tree.leaves(member.state.memory))) for member in group}
-    if len(lengths) > 1 or len(shapes) > 1:  # such runs cannot go side by side
-        for member in group:
-            _learn_task(trainer, [member])
-        return
-    if trainer.strategy.method.fresh:
-        for member, batches in zip(group, own, strict=True):
-            member.renew_optimizer(batches)
-    skipped, steps = [_skipped(member.state.optimizer) for member in group], int(own[0].total)
-    state, batches = trainer.stack([member.state for member in group]), trainer.stack(own)
-    if steps:
-        trainer.prepare(state, batches, first.pool)
-    losses: list[float | None] = [None] * len(group)
-    shares = np.linspace(0, 1, 1 + (first.stream.settings.curve_points if first.final else 1))
-    stops = np.ceil(np.linspace(0, steps, len(shares))).astype(int).tolist()
-    for share, (start, stop) in zip(shares[1:], itertools.pairwise(stops), strict=True):
-        began = time.perf_counter()
-        if stop > start:
-            state, loss = trainer.train(state, batches, first.pool, start, stop)
-            losses = np.ravel(loss).tolist()
-        seconds = (time.perf_counter() - began) / len(group)
-        for lane, member in enumerate(group):
-            if member.run.status != "running":
-                continue
-            member.state = trainer.lane(state, lane)
-            member.run.seconds += seconds
-            more = _skipped(member.state.optimizer) - skipped[lane]
-            if share == 1:
-                member.run.skipped += more
-            with member.guarded():
-                if not np.isfinite(losses[lane] or 0) or (share == 1 and more > _MOST_SKIPPED * steps):
-                    raise NotFiniteError
-                if share == 1:
-                    member.finish_task(losses[lane])
-                else:
-                    member.pause(round(share * member.steps), losses[lane], moved=stop > start)
-        if all(member.run.status != "running" for member in group):
-            return

@@ -11,14 +11,15 @@ import jax
 import numpy as np
 
 from natgrad.continual.learner import Examples, padded_size
-from natgrad.continual.learners import backbone_of, features_stand_still, learner_maker
+from natgrad.continual.learners import learner_maker
 from natgrad.continual.measuring import outputs_of
 from natgrad.continual.methods import Method, from_python
+from natgrad.continual.networks.pretrained import backbone_of, has_fixed_features
 from natgrad.continual.records import Record, Run, as_json, read_record
 from natgrad.continual.settings import Settings
 from natgrad.continual.strategies.base import RunState, Strategy
 from natgrad.continual.strategies.catalogue import make_strategy
-from natgrad.continual.streams import Stream, Tasks, View, padded, shown
+from natgrad.continual.streams import Stream, Tasks, TaskView, padded, shown
 from natgrad.continual.weights import read_weights, restored, write_weights
 
 
@@ -59,7 +60,7 @@ class TrainedModel:
         self,
         strategy: Strategy,
         predictor: RunState,
-        view: View,
+        view: TaskView,
         names: list[dict[int, str]],
         encoding: Encoding,
     ) -> None:
@@ -151,7 +152,7 @@ class TrainedModel:
         if encoding.backbone is None:
             return x
         x = encoding.backbone.prepare(x)
-        if not features_stand_still(settings):
+        if not has_fixed_features(settings):
             return x
         parts = np.array_split(x, -(-len(x) // settings.batch_size))
         return np.concatenate([self._backbone_features(shown(part, self._view, None)) for part in parts])
@@ -204,7 +205,7 @@ def load_model(
     predictor = RunState(**restored(like, arrays, path), optimizer=None, memory=rest["memory"])
     names = [dict(pairs) for pairs in header["names"]]
     encoding = encoding._replace(backbone=backbone)
-    return TrainedModel(make_strategy(stored, learner), predictor, View(*rest["view"]), names, encoding)
+    return TrainedModel(make_strategy(stored, learner), predictor, TaskView(*rest["view"]), names, encoding)
 
 
 def _final_run(record: Record, name: Any, seed: int) -> Run:
@@ -216,5 +217,5 @@ def _final_run(record: Record, name: Any, seed: int) -> Run:
             return run
     raise FileNotFoundError(
         f"The folder has no weights of {methods[0].name!r} for seed {seed}. Only a finished run keeps any, "
-        "and none before record version 2: run it again with --overwrite."
+        "unless --no-keep-weights was given: run it again with --overwrite."
     )

@@ -99,6 +99,8 @@ def test_a_csv_with_a_task_column_makes_its_own_stream():
         ("run --methods sgd sgd", "name of its own"),
         ("run --methods sgd --strength 3", "applies to none"),
         ("run --methods sgd sgd+l2 --unit-trace True", "--unit-trace applies to none"),
+        ("run --methods sgd --damping 1", "--damping applies to none"),
+        ("run --methods adam --hidden 600000 600000", "Take a smaller network"),
         ("run --steps 0", "steps"),
         ("run --rate nan", "rate"),
         ("run --seeds 0", "at least 1"),

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from natgrad.continual import Method, Settings, Strategy, Task, read_record, run
-from natgrad.continual.training import Trainer
 from tests.runs import SMALL, TASKS, go
 
 pytestmark = pytest.mark.float32
@@ -31,14 +30,15 @@ def test_four_devices_share_the_runs_and_give_the_result_of_one(tmp_path):
     script = f"""
 import threading, jax
 jax.config.update("jax_num_cpu_devices", 4)
-from natgrad.continual import Settings, run, sequence
-used, finish, barrier = set(), sequence.Member.finish_task, threading.Barrier(4, timeout=300)
-def watched(member, loss):
-    barrier.wait()
-    finish(member, loss)
-    used.update(*(leaf.devices() for leaf in jax.tree.leaves(member.state)))
-sequence.Member.finish_task = watched
-run(Settings(hidden=(), steps=6, tasks=2), ["sgd+l2"], seeds=4, out={str(tmp_path)!r})
+from natgrad.continual import Method, Settings, Strategy, run
+used, barrier = set(), threading.Barrier(4, timeout=300)
+class Watched(Strategy):
+    def end_task(self, state, task):
+        barrier.wait()
+        used.update(*(leaf.devices() for leaf in jax.tree.leaves(state)))
+        return super().end_task(state, task)
+method = Method("sgd", "l2", strategy=Watched)
+run(Settings(hidden=(), steps=6, tasks=2), [method], seeds=4, out={str(tmp_path)!r})
 assert len(used) == 4, used
 """
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
@@ -68,14 +68,15 @@ class Uneven(Strategy):
 )
 @pytest.mark.slow
 def test_an_accelerator_takes_its_seeds_side_by_side_and_gives_the_results_of_a_cpu(method, monkeypatch):
-    results, stack, widths = [], Trainer.stack, []
-    monkeypatch.setattr(Trainer, "stack", lambda self, runs: widths.append(len(runs)) or stack(self, runs))
+    results = []
     monkeypatch.setattr(jax, "local_device_count", lambda: 1)
-    for backend, width in (("cpu", 1), ("gpu", 2)):
+    for backend, first_seeds in (("cpu", [0, 0]), ("gpu", [0, 1])):
         monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
+        events = []
         with jax.default_matmul_precision("highest"):  # a GPU trains in TF32
-            results.append([each.loss for each in go([method], tasks=TASKS[:2], seeds=2).runs])
-        assert max(widths) == width
+            runs = go([method], tasks=TASKS[:2], seeds=2, callback=events.append).runs
+        results.append([each.loss for each in runs])
+        assert [event.run.seed for event in events[:2]] == first_seeds
     np.testing.assert_allclose(*results, rtol=1e-3)
 
 
@@ -84,8 +85,8 @@ def test_convolutions_are_stepped_from_python_on_a_cpu_alone_to_the_same_result(
     images = np.random.default_rng(0).integers(256, size=(20, 4, 4), dtype=np.uint8)
     tasks = [Task(*[(images, np.arange(20) % 2)] * 2)]
     settings = dataclasses.replace(SMALL, network="cnn", channels=2, augment=("crop", "flip"))
-    losses, steps, loops = [], Trainer._steps, []
-    monkeypatch.setattr(Trainer, "_steps", lambda *args: loops.append(1) or steps(*args))
+    losses, loop, loops = [], jax.lax.fori_loop, []
+    monkeypatch.setattr(jax.lax, "fori_loop", lambda *args: loops.append(1) or loop(*args))
     for backend in ("cpu", "gpu"):
         monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
         losses.append(go(["sgd"], settings, tasks=tasks, network=None).runs[0].loss)

@@ -1,10 +1,16 @@
 """Resuming, adding to a folder, and what tells one run from another."""
 
+import contextlib
 import dataclasses
 import errno
 import functools
+import json
 import os
+import shutil
+import subprocess
+import sys
 import types
+from pathlib import Path
 
 import filelock
 import jax
@@ -13,11 +19,10 @@ import numpy as np
 import optax
 import pytest
 
-from natgrad.continual import Method, read_record, sequence
-from natgrad.continual.identity import identify
-from natgrad.continual.records import write_record
-from natgrad.continual.strategies import catalogue
-from tests.runs import SMALL, TASKS, go, interrupt_in, numbers
+from natgrad.continual import Method, Network, Strategy, load_model, plot, read_record, summarize
+from natgrad.operators import Diagonal
+from tests.released import problem
+from tests.runs import SMALL, TASKS, go, interrupt_in, linear, numbers
 
 pytestmark = pytest.mark.float32
 
@@ -37,7 +42,8 @@ def test_a_fault_in_any_write_leaves_a_folder_that_resumes_to_the_same_result(
     method, writes, trained = Method("adam", "l2", rate=0.1, online=False), [], []
     options, devices = {"seeds": 2, "side_by_side": width, "out": tmp_path}, jax.local_devices()
     monkeypatch.setattr(jax, "local_devices", lambda: devices[:1])  # several would write in any order
-    expected, sync, finish = go([method], **options | {"out": None}), os.fsync, sequence.Member.finish_task
+    expected, sync = go([method], **options | {"out": None}), os.fsync
+    options["callback"] = lambda event: event.model and trained.append(1)
 
     def failing(descriptor):
         writes.append(1)
@@ -46,7 +52,6 @@ def test_a_fault_in_any_write_leaves_a_folder_that_resumes_to_the_same_result(
         sync(descriptor)
 
     monkeypatch.setattr(os, "fsync", failing)
-    monkeypatch.setattr(sequence.Member, "finish_task", lambda *a: trained.append(1) or finish(*a))
     for allowed in failures:  # noqa: B007
         writes.clear()
         with pytest.raises(type(fault)):
@@ -84,7 +89,7 @@ def test_a_folder_takes_more_seeds_methods_and_values_but_no_other_change(tmp_pa
     ]
 
 
-def test_a_partial_function_is_known_by_its_source_and_arguments(tmp_path):
+def test_a_partial_function_is_known_by_what_it_computes(tmp_path):
     def method(momentum):
         def heavy(rate, momentum):  # a new object each time, as in a new process
             return optax.sgd(rate, momentum)
@@ -94,49 +99,192 @@ def test_a_partial_function_is_known_by_its_source_and_arguments(tmp_path):
     first, second = method(0.5), method(0.5)
     assert first.name == "heavy"
     assert go([first], out=tmp_path).runs == go([second], out=tmp_path).runs  # times too, so it ran once
-    with pytest.raises(FileExistsError, match="optimizer was"):
+    with pytest.raises(FileExistsError, match="another 'heavy'"):
         go([method(0.9)], out=tmp_path)
 
 
-def test_a_function_is_told_from_another_by_all_that_it_holds():
-    class Scaled:
-        def __init__(self, factors):
-            self.factors = factors
+CONFIG = {"scale": 1.0}
 
-        def __call__(self, rate):
-            return optax.sgd(rate * self.factors[0])
 
-    def scaled(rate, factors):
-        return optax.sgd(rate * factors[0])
+def made(clip):
+    def optimizer(rate):
+        return optax.chain(optax.clip(clip) if clip else optax.identity(), optax.sgd(rate))
 
-    def typed(text):
-        return eval(f"lambda rate: {text}")  # as at a prompt, where Python keeps no source
+    return Method(optimizer, name="mine", rate=0.1)
 
-    large = np.ones(5000)
-    other = np.where(np.arange(5000) == 2500, 2.0, large)  # its repr is the same
-    makers = [
+
+def scaled_sgd(rate):
+    return optax.sgd(rate * CONFIG["scale"])
+
+
+def scaled_identity(model, params, batches):
+    return Diagonal.of(np.full(params.shape, CONFIG["scale"], np.float32))
+
+
+def scale():
+    return CONFIG["scale"]
+
+
+class Shrunk(Strategy):
+    def end_task(self, state, task):
+        return super().end_task(state, task)._replace(params=np.asarray(state.params) * scale())
+
+
+def scaled_network(outputs):
+    return Network(linear(outputs).init, lambda w, x: CONFIG["scale"] * x @ w)
+
+
+def test_a_method_never_gets_the_results_of_another_with_its_name(tmp_path):
+    first = go([made(None)], out=tmp_path)
+    with pytest.raises(FileExistsError, match="another 'mine'"):
+        go([made(1e-9)], out=tmp_path)
+    assert go([made(None)], out=tmp_path).runs == first.runs
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"methods": [Method(scaled_sgd, rate=0.1)]},
+        {"methods": [Method("sgd", scaled_identity, strength=1)]},
+        {"methods": [Method("sgd", strategy=Shrunk)]},
+        {"methods": ["sgd"], "network": scaled_network},
+        {"methods": ["sgd"], "metrics": {"top": lambda outputs, _: scale() * outputs.max()}},
+    ],
+    ids=["optimizer", "penalty", "hook", "network", "metric"],
+)
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_run_stops_if_a_global_that_its_code_reads_has_changed(tmp_path, monkeypatch, options, finished):
+    if finished:
+        go(**options, out=tmp_path)
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            go(**options, out=tmp_path, callback=interrupt_in(1))
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    monkeypatch.setitem(CONFIG, "scale", 0.5)
+    with pytest.raises(FileExistsError, match="has changed"):
+        go(**options, out=tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
+
+
+class Scaled:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, model, params, batches):
+        return Diagonal.of(jnp.full_like(params, self.factor))
+
+
+def module_with(factor):
+    module = types.ModuleType("config")
+    module.factor = factor
+    return module
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
         Scaled,
         lambda x: Scaled(x).__call__,
-        lambda x: functools.partial(scaled, factors=jnp.asarray(x)),
-        lambda x: functools.partial(scaled, factors=types.SimpleNamespace(x=x)),
-        lambda x: typed(x.sum()),
-        lambda x: lambda rate: scaled(rate, x),
-        lambda x: lambda rate, factors=x: scaled(rate, factors),
-        lambda x: functools.partial(lambda rate: scaled(rate, x)),
-    ]
-    for make in makers:
-        assert identify(make(large)) == identify(make(large.copy())) != identify(make(other))
+        lambda x: functools.partial(lambda f, *args: Scaled(f)(*args), np.float32(x)),
+        lambda x: (lambda config: lambda *args: Scaled(config.factor)(*args))(module_with(x)),
+        lambda x: eval(f"lambda *args: Scaled({x})(*args)"),  # as at a prompt, where Python keeps no source
+    ],
+    ids=["object", "bound method", "partial", "module", "no source"],
+)
+def test_a_function_that_runs_between_tasks_is_told_from_another_by_all_that_it_holds(tmp_path, make):
+    first, same, other = (Method("sgd", make(factor), name="mine", strength=1) for factor in (1, 1, 2))
+    assert go([first], out=tmp_path).runs == go([same], out=tmp_path).runs
+    with pytest.raises(FileExistsError, match="another 'mine'"):
+        go([other], out=tmp_path)
 
-    calls, log = 0, []
 
-    def counting():
-        nonlocal calls
-        calls += 1
-        log.append(calls)
+def test_code_that_is_rewritten_or_keeps_a_log_is_the_same_method_while_it_computes_the_same(tmp_path):
+    log = []
 
-    before = identify(counting)
-    counting()
-    assert identify(counting) == before
+    class Logging(Strategy):
+        def end_task(self, state, task):
+            log.append(task.number)
+            return super().end_task(state, task)
+
+    first = Method(lambda rate: optax.sgd(rate), name="mine", strategy=Logging)
+    with pytest.raises(KeyboardInterrupt):
+        go([first], out=tmp_path, callback=interrupt_in(2))
+    rewritten = dataclasses.replace(first, optimizer=optax.sgd)
+    assert numbers(go([rewritten], out=tmp_path, seeds=2)) == numbers(go([first], seeds=2))
+
+
+@pytest.mark.slow
+def test_a_killed_run_of_own_code_resumes_in_another_process_and_repeats_nothing(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import os, sys
+import flax.linen as nn, jax, numpy as np, natgrad, optax
+from natgrad.continual import Method, Settings, Strategy, run
+
+shrink = jax.jit(lambda x: 0.9 * x)
+
+class Net(nn.Module):
+    outputs: int
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(self.outputs)(nn.relu(nn.Dense(3)(x.reshape(len(x), -1))))
+
+class Shrunk(Strategy):
+    hyperparameters = {"unused": 1.0}
+    def end_task(self, state, task):
+        return super().end_task(state, task)._replace(params=jax.tree.map(shrink, state.params))
+
+def diagonal(model, params, batches):
+    return natgrad.fisher(model, params, batches, structure="diagonal")
+
+def watch(event):
+    if event.task == int(sys.argv[1]):
+        os._exit(9)
+    print(event.task, flush=True)
+
+methods = [Method(lambda rate, model, batch: natgrad.kfac(model, batch, rate), diagonal, strategy=Shrunk)]
+metrics = {"top": lambda outputs, targets: np.max(outputs)}
+settings = Settings(tasks=2, steps=2, curve_points=1)
+run(settings, methods, network=Net, metrics=metrics, callback=watch, out="out")
+""")
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    killed, resumed = (
+        subprocess.run(
+            [sys.executable, "script.py", task], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        for task in "12"
+    )
+    assert (killed.returncode, killed.stdout) == (9, "0\n"), killed.stderr
+    assert (resumed.returncode, resumed.stdout) == (0, "1\n"), resumed.stderr
+    assert "Repeating" not in resumed.stderr
+
+
+def test_overwrite_with_other_settings_names_the_runs_that_it_would_lose_and_stops(tmp_path):
+    first, other = go(["sgd", "adam", "sgd+l2"], out=tmp_path), dataclasses.replace(SMALL, batch_size=8)
+    with pytest.raises(FileExistsError, match=r"runs of adam, sgd\+l2.*batch_size was 16"):
+        go(["sgd"], other, out=tmp_path, overwrite=True)
+    assert read_record(tmp_path).runs == first.runs
+    assert load_model(tmp_path, "adam", network=linear).params.any()
+    assert go(["sgd", "adam", "sgd+l2"], other, out=tmp_path, overwrite=True).settings.batch_size == 8
+
+
+def test_overwrite_loses_no_record_that_it_cannot_read(tmp_path):
+    (tmp_path / "record.json").write_text('{"version": 99}')
+    with pytest.raises(ValueError, match="delete that file"):
+        go(["sgd"], out=tmp_path, overwrite=True)
+    assert (tmp_path / "record.json").read_text() == '{"version": 99}'
+
+
+@pytest.mark.parametrize("options", [{"overwrite": True, "callback": interrupt_in(0)}, {"seeds": 2}])
+def test_tables_never_outlive_their_record(tmp_path, options):
+    plot(go(["sgd"], out=tmp_path), tmp_path, formats=[])
+    for name in ("average.png", "notes.md"):
+        (tmp_path / name).write_text("")
+    go(["sgd"], out=tmp_path)
+    assert (tmp_path / "table.md").exists()
+    with contextlib.suppress(KeyboardInterrupt):
+        go(["sgd"], out=tmp_path, **options)
+    assert {path.name for path in tmp_path.iterdir()} <= {"record.json", ".lock", "weights", "notes.md"}
+    assert (tmp_path / "notes.md").exists()
 
 
 @pytest.mark.free_promotion  # in optax.noisy_sgd
@@ -154,18 +302,43 @@ def test_an_object_that_changes_as_it_runs_and_an_optimizer_with_a_key_both_resu
     assert numbers(go([Method(Noisy(), rate=0.1)], out=tmp_path)) == numbers(expected)
 
 
-def test_no_run_joins_those_of_a_method_that_has_changed(tmp_path, monkeypatch):
-    first = go(["sgd"], out=tmp_path)
-    monkeypatch.setitem(catalogue.REVISIONS, "sgd", 2)
-    assert go(["sgd"], out=tmp_path).runs == first.runs
-    with pytest.raises(FileExistsError, match="'sgd' has changed since another version"):
+def as_from_other_software(folder, *, loss_factor):
+    path = folder / "record.json"
+    content = json.loads(path.read_text())
+    content["identities"]["sgd"] |= {"software": "other", "step": "other"}
+    content["runs"][0]["loss"][-1] *= loss_factor
+    path.write_text(json.dumps(content))
+
+
+def test_after_an_upgrade_runs_join_those_that_can_be_repeated(tmp_path):
+    (first,) = go(["sgd"], out=tmp_path).runs
+    as_from_other_software(tmp_path, loss_factor=1)
+    record = go(["sgd"], seeds=2, out=tmp_path)
+    assert first in record.runs and len(record.runs) == 2 and not summarize(record)[0]["outdated"]
+
+
+def test_runs_that_cannot_be_repeated_are_marked_and_none_joins_them(tmp_path):
+    go(["sgd"], out=tmp_path)
+    as_from_other_software(tmp_path, loss_factor=1.01)
+    with pytest.warns(UserWarning, match="marked as outdated"):
+        go(["sgd"], out=tmp_path)
+    with pytest.raises(FileExistsError, match="new runs cannot join them"):
         go(["sgd"], seeds=2, out=tmp_path)
-    assert go(["sgd"], out=tmp_path, overwrite=True).revisions == {"sgd": 2}
-    record = read_record(tmp_path)
-    record.runs[0].environment["natgrad"] = "99.0"
-    write_record(record, tmp_path / "record.json")
-    with pytest.raises(FileExistsError, match=r"from natgrad version 99\.0"):
-        go(["sgd"], seeds=2, out=tmp_path)
+    assert [row["outdated"] for row in summarize(go(["adam"], out=tmp_path))] == [True, False]
+    assert not any(row["outdated"] for row in summarize(go(["sgd"], out=tmp_path, overwrite=True)))
+
+
+@pytest.mark.slow
+def test_an_earlier_releases_folder_takes_more_methods_and_more_seeds_of_those_that_are_unchanged(tmp_path):
+    out = shutil.copytree(Path(__file__).parents[1] / "released/81aea7a/finished", tmp_path / "out")
+    (unchanged, changed), before = problem.finished_methods(), read_record(out).runs
+    options = {"settings": problem.SETTINGS, "tasks": None, "network": None, "out": out}
+    record = go([unchanged, "adam"], seeds=2, **options)
+    assert all(run in record.runs for run in before)
+    rows = [(row["method"], row["seeds"], row["outdated"]) for row in summarize(record)]
+    assert rows == [("sgd", 2, False), ("ridge", 1, True), ("adam", 2, False)]
+    with pytest.raises(FileExistsError, match="new runs cannot join them"):
+        go([changed], seeds=2, **options)
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])

@@ -1,20 +1,15 @@
 import csv
 import dataclasses
-import hashlib
 import json
 import random
 from pathlib import Path
 from xml.etree import ElementTree
 
-import jax
-import numpy as np
 import pytest
 
 from natgrad.continual import Method, Record, Settings, plot, read_record, summarize
-from natgrad.continual.checkpoints import load_checkpoint
 from natgrad.continual.records import Run, as_json
 from natgrad.continual.reports.summary import export_tables
-from natgrad.continual.sweeps import choose
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -70,16 +65,16 @@ def test_the_choice_passes_over_diverged_points_and_warns_at_an_edge(accuracies,
         if accuracy:
             run.status, run.accuracy = "finished", [[accuracy] * 2]
     record = dataclasses.replace(record_of("sgd", [[[1, 1]] * 2]), runs=runs)
-    values, warnings = choose(Method("sgd", rate=(3, 1, 2)), record)
+    values, warnings = record.choose(Method("sgd", rate=(3, 1, 2)))
     assert values == {"rate": rate}
     assert [warning in message for message in warnings] == ([True] if warning else [])
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_record_of_each_version_opens_whole(version):
     def within(stored, read):
         if isinstance(stored, dict):
-            return all(within(value, read[name]) for name, value in stored.items() if name != "version")
+            return all(within(value, read[name]) for name, value in stored.items())
         return (
             all(map(within, stored, read)) and len(stored) == len(read)
             if isinstance(stored, list)
@@ -87,33 +82,27 @@ def test_a_record_of_each_version_opens_whole(version):
         )
 
     path = FORMATS / f"record-{version}.json"
-    record = read_record(path)
-    assert within(json.loads(path.read_bytes()), as_json(record))
+    stored, record = json.loads(path.read_bytes()), read_record(path)
+    assert record.methods == [Method(**keywords) for keywords in stored["methods"]]
+    rest = {name: value for name, value in stored.items() if name not in ("version", "revisions", "methods")}
+    assert within(rest, as_json(record))
     (row,) = summarize(record)
     assert (row["seeds"], row["forward transfer"] is None) == (1, version == 1)
 
 
-def test_a_checkpoint_of_each_version_opens():
-    _, run, state = load_checkpoint(FORMATS / "2.checkpoint", {"key": jax.random.key(0), "w": np.zeros(2)})
-    assert (run.skipped, jax.random.key_data(state["key"]).tolist()) == (3, [0, 7])
-    done, run, state = load_checkpoint(FORMATS / "1.checkpoint", {"w": np.zeros(2)})
-    assert (done, run.method, state["w"].tolist()) == (1, "sgd", [1, 2])
-
-
-def test_a_damaged_or_foreign_checkpoint_is_refused(tmp_path):
-    data = (FORMATS / "1.checkpoint").read_bytes()
-    line, body = data[:21], data[53:].replace(b"leaves", b"arrays")
-    foreign = line + hashlib.sha256(body).digest() + body, data.replace(b"checkpoint 1", b"checkpoint 3")
-    for damaged in (b"", data[:-1], data[:-1] + b"x", *foreign):
-        (tmp_path / "c").write_bytes(damaged)
-        with pytest.raises(ValueError, match="damaged"):
-            load_checkpoint(tmp_path / "c", {"w": np.zeros(2)})
-    with pytest.raises(ValueError, match="another network"):
-        load_checkpoint(FORMATS / "1.checkpoint", {"w": np.zeros(3)})
+@pytest.mark.parametrize(("optimizer", "outdated"), [("kfac", True), ("ng", True), ("adam", False)])
+def test_the_table_marks_an_earlier_records_runs_of_an_optimizer_that_has_changed(
+    tmp_path, optimizer, outdated
+):
+    content = json.loads((FORMATS / "record-2.json").read_bytes())
+    content["methods"][0]["optimizer"] = optimizer
+    (tmp_path / "record.json").write_text(json.dumps(content))
+    plot(read_record(tmp_path), tmp_path, formats=[])
+    assert ("outdated" in (tmp_path / "table.md").read_text("utf-8")) == outdated
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"[]", b"\xff\x00\x01", b"[" * 100_000, b'{"version": 3}', b'{"version": 1}']
+    "content", [b"", b"[]", b"\xff\x00\x01", b"[" * 100_000, b'{"version": 4}', b'{"version": 1}']
 )
 def test_a_file_that_is_no_record_gives_a_clear_error(tmp_path, content):
     (tmp_path / "record.json").write_bytes(content)
@@ -138,7 +127,7 @@ def mutate(content, rng):
 def test_a_mutated_record_is_refused_in_one_line_or_still_makes_a_table(tmp_path):
     rng, path, refused = random.Random(0), tmp_path / "record.json", 0
     for _ in range(300):
-        content = json.loads((FORMATS / f"record-{rng.choice([1, 2])}.json").read_text("utf-8"))
+        content = json.loads((FORMATS / f"record-{rng.choice([1, 2, 3])}.json").read_text("utf-8"))
         mutate(content, rng)
         path.write_text(json.dumps(content))
         try:

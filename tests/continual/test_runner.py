@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import tracemalloc
 from typing import ClassVar
 
 import jax
@@ -11,11 +12,10 @@ from scipy import optimize, special, stats
 
 import natgrad
 from natgrad.continual import Method, Network, Strategy, Task, summarize
-from natgrad.continual.methods import layer_weights
 from natgrad.continual.streams import Stream
 from natgrad.data import load_dataset
 from natgrad.operators import Diagonal
-from tests.runs import SMALL, TASKS, go, linear, models, training_rows
+from tests.runs import SMALL, TASKS, go, interrupt_in, linear, models, training_rows
 
 pytestmark = pytest.mark.float32
 
@@ -109,9 +109,76 @@ def test_unit_trace_makes_a_penalty_blind_to_the_scale_of_each_fisher():
 
 
 def test_an_emphasis_names_one_path_from_the_root():
-    params = {"params": {"a": {"a": 0, "b": 0}, "ab": 0, "b": [{"a": 0}, 0]}}
-    weights = layer_weights(Method("sgd", "l2", emphasis={"a": 2, "a/b": 3, "b/1": 5}), params)
-    assert weights == {"params": {"a": {"a": 2, "b": 3}, "ab": 1, "b": [{"a": 1}, 5]}}
+    one, found = np.ones((), np.float32), []
+    params = {"params": {"a": {"a": one, "b": one}, "ab": one, "b": [{"a": one}, one]}}
+
+    class Watched(Strategy):
+        def end_task(self, state, task):
+            state = super().end_task(state, task)
+            found.append(jax.tree.map(float, state.memory["penalty"][0].fisher.diagonal()))
+            return state
+
+    method = Method("sgd", "l2", emphasis={"a": 2, "a/b": 3, "b/1": 5}, strategy=Watched)
+    go([method], network=lambda _: Network(lambda *_: params, lambda p, x: p["params"]["ab"] * x[:, :3]))
+    assert found[0] == {"params": {"a": {"a": 2, "b": 3}, "ab": 1, "b": [{"a": 1}, 5]}}
+
+
+def large_tasks():
+    x = np.random.default_rng(0).normal(size=(2, 30_011, 4))
+    return [Task((own, np.arange(len(own)) % 3), TASKS[0].test) for own in x]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sgd", "joint"])
+def test_the_memory_of_a_run_does_not_grow_with_its_steps(name):
+    settings = dataclasses.replace(SMALL, steps=100_000, batch_size=128, curve_points=1000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            go([name], settings, tasks=large_tasks(), callback=interrupt_in(0))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * settings.steps * settings.batch_size  # the rows of all steps, as int32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("joint", "side_by_side"), [(False, 2), (True, 1)])
+def test_a_long_run_trains_on_one_sequence_of_shuffled_epochs(joint, side_by_side):
+    class AllAtOnce(Strategy):
+        def draw(self, task, rng, shape):
+            def epochs(rows, count):
+                return np.concatenate([rng.permutation(rows) for _ in range(count // len(rows) + 1)])[:count]
+
+            if not joint:
+                rows = epochs(task.rows[task.number], shape[0] * shape[1]).reshape(shape)
+                return rows, np.full(shape[0], task.number, np.int32)
+            tasks, rows = rng.integers(2, size=shape, dtype=np.int32), np.empty(shape, np.int32)
+            for number, own in enumerate(task.rows):
+                rows[tasks == number] = epochs(own, np.sum(tasks == number))
+            return rows, tasks
+
+    class FirstAndLast(Strategy):
+        """It trains on two rows of each batch, so that large batches cost next to nothing."""
+
+        def batch(self, state, examples, step):
+            ends = jax.tree.map(lambda x: x[np.array([0, -1])] if x.ndim else x, examples)
+            return super().batch(state, ends, step)
+
+    settings = dataclasses.replace(SMALL, steps=7, batch_size=400_001)
+    methods = [
+        Method("sgd", joint=joint, strategy=strategy, name=str(number))
+        for number, strategy in enumerate([FirstAndLast, type("Both", (AllAtOnce, FirstAndLast), {})])
+    ]
+    blocks, whole = go(methods, settings, tasks=large_tasks(), side_by_side=side_by_side).runs
+    assert blocks.loss == whole.loss
+
+
+@pytest.mark.parametrize("size", [{"hidden": (600_000, 600_000)}, {"batch_size": 2**31 - 1, "pad": 64}])
+def test_a_run_that_cannot_fit_is_refused_from_its_shapes(size, tmp_path):
+    with pytest.raises(ValueError, match="Take a smaller network, or lower --batch-size"):
+        go(["adam"], dataclasses.replace(SMALL, **size), tasks=None, network=None, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_zero_strength_is_plain_training_and_a_diverged_run_stops_no_other():

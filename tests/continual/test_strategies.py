@@ -3,17 +3,23 @@
 import dataclasses
 from typing import ClassVar
 
+import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 from scipy import special, stats
 
-from natgrad.continual import Method, Network, Settings, Strategy, Task, load_model, summarize
+from natgrad.continual import Method, Network, Settings, Strategy, Task, load_model, read_record, summarize
 from natgrad.continual.methods import as_method
-from natgrad.continual.strategies.drift import drift_map, whitening
+from natgrad.continual.strategies import Option
+from natgrad.continual.strategies.ewc import whitening
 from natgrad.continual.strategies.head import random_projection
 from natgrad.continual.strategies.replay import reservoir_slots
+from natgrad.continual.strategies.ridge import drift_map
 from tests.runs import SMALL, TASKS, go, interrupt_in, linear, models, numbers, training_rows
 
 pytestmark = pytest.mark.float32
@@ -262,13 +268,32 @@ def test_features_learn_through_their_tasks_classes_under_their_own_fisher():
             u, v = u - 0.1 * (x.T @ slope @ v.T + pull * (u - anchor)), v - 0.1 * (x @ u).T @ slope
         np.testing.assert_allclose(found["held"][task].params["u"], u, atol=1e-4)
     assert not penalties[0]["v"].any()
-    covariance = np.cov(rows[0][0] @ found["held"][0].params["u"], rowvar=False, bias=True)
-    metric = np.linalg.inv(covariance + 0.1 * np.trace(covariance) / 4 * np.eye(4))
-    expected = np.outer(np.mean(rows[0][0] ** 2, 0), np.diag(metric)) / np.vdot(metric, covariance)
-    np.testing.assert_allclose(penalties[0]["u"].mean(), expected.mean(), rtol=0.4)  # 64 draws
     np.testing.assert_allclose(
         found["sgd+frozen+mean"][-1].params["u"], found["held"][0].params["u"], atol=1e-6
     )
+
+
+def test_under_an_exact_head_the_penalty_is_the_fisher_of_the_whitened_features():
+    rng, found = np.random.default_rng(0), []
+    x = rng.normal(size=(25_000, 4)) * [1, 2, 0.5, 0.2]
+    start = {"u": rng.normal(size=(4, 4)).astype("f"), "v": np.zeros((4, 2), "f")}
+    tasks = [Task((x, np.int32(x[:, 0] > 0)), (x[:10], np.arange(10) % 2))] * 2
+
+    class Watched(Strategy):
+        def end_task(self, state, task):
+            state = super().end_task(state, task)
+            found.append(
+                jax.device_get((state.params["u"], state.memory["penalty"][0].fisher.diagonal()["u"]))
+            )
+            return state
+
+    network = Network(lambda *_: start, lambda p, x: x @ p["u"] @ p["v"])
+    go([Method("sgd", "ewc", head="mean", strategy=Watched)], tasks=tasks, network=lambda _: network)
+    (u, fisher), (x, _) = found[0], training_rows(tasks=tasks)[0]
+    covariance = np.cov(x @ u, rowvar=False, bias=True)
+    metric = np.linalg.inv(covariance + 0.1 * np.trace(covariance) / 4 * np.eye(4))
+    expected = np.outer(np.mean(x**2, 0), np.diag(metric)) / np.vdot(metric, covariance)
+    np.testing.assert_allclose(fisher, expected, rtol=0.07)  # four standard errors of 20,000 draws
 
 
 def test_whitening_gives_drift_the_same_size_whatever_the_features_scale_and_axes():
@@ -388,3 +413,106 @@ def test_a_name_stands_for_the_method_that_has_it(name):
 def test_a_matrix_optimizer_learns_a_task(optimizer):
     (result,) = go([Method(optimizer, steps=60)], tasks=TASKS[:1]).runs
     assert result.loss[-1] < 0.75 * np.log(3) and result.accuracy[0][0] > 0.55
+
+
+@pytest.mark.slow
+@pytest.mark.free_promotion
+@pytest.mark.parametrize("library", ["equinox", "nnx", "functions"])
+def test_muon_takes_the_same_steps_however_a_library_lays_out_the_weights(library):
+    rng = np.random.default_rng(0)
+    kernel, dense = (rng.normal(size=shape).astype("f") / 3 for shape in ((2, 2, 3, 5), (20, 2)))
+    images = rng.normal(size=(30, 3, 3, 3))
+    tasks = [Task(*[(images, np.arange(30) % 2)] * 2)]
+
+    class Linen(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Conv(5, (2, 2), padding="VALID", kernel_init=lambda *_: kernel)(x)
+            return nn.Dense(2, kernel_init=lambda *_: dense)(jnp.tanh(x).reshape(len(x), -1))
+
+    class Nnx(nnx.Module):
+        def __init__(self, rngs):
+            self.conv = nnx.Conv(3, 5, (2, 2), padding="VALID", kernel_init=lambda *_: kernel, rngs=rngs)
+            self.last = nnx.Linear(20, 2, kernel_init=lambda *_: dense, rngs=rngs)
+
+        def __call__(self, x):
+            return self.last(jnp.tanh(self.conv(x)).reshape(len(x), -1))
+
+    outputs_first = kernel.transpose(3, 2, 0, 1), np.zeros((5, 1, 1), "f"), dense.T, np.zeros(2, "f")
+
+    def one_image(weights, x):
+        kernel, bias, dense, last_bias = weights
+        hidden = jax.lax.conv(x.transpose(2, 0, 1)[None], kernel, (1, 1), "VALID")[0] + bias
+        return dense @ jnp.tanh(hidden).transpose(1, 2, 0).ravel() + last_bias
+
+    class Equinox(eqx.Module):
+        conv: eqx.nn.Conv2d
+        last: eqx.nn.Linear
+
+        def __call__(self, x):
+            return self.last(jnp.tanh(self.conv(x.transpose(2, 0, 1))).transpose(1, 2, 0).ravel())
+
+    def equinox(outputs, key):
+        module = Equinox(eqx.nn.Conv2d(3, 5, 2, key=key), eqx.nn.Linear(20, 2, key=key))
+        return jax.tree.unflatten(jax.tree.structure(module), list(map(jnp.asarray, outputs_first)))
+
+    networks = {
+        "equinox": equinox,
+        "nnx": lambda outputs, rngs: Nnx(rngs),
+        "functions": lambda _: Network(lambda *_: outputs_first, jax.vmap(one_image, (None, 0))),
+    }
+    expected, found = (
+        models(["muon"], tasks=tasks, network=network)[1]["muon"][0].outputs(images)
+        for network in (lambda _: Linen(), networks[library])
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["kfac", "ng"])
+def test_a_damping_is_passed_on_to_the_optimizer_as_a_keyword_or_among_its_options(optimizer):
+    methods = [
+        Method(optimizer, name="keyword", damping=30),
+        Method(optimizer, name="options", options={"damping": 30.0}),
+        Method(optimizer, name="plain"),
+    ]
+    keyword, options, plain = (each.loss for each in go(methods, tasks=TASKS[:1]).runs)
+    assert keyword == pytest.approx(options, rel=1e-4)
+    assert keyword != pytest.approx(plain, rel=1e-3)
+
+
+def test_each_keyword_goes_to_the_part_that_names_it():
+    def damped(rate, damping=0.0):
+        return optax.sgd(rate / (1 + damping))
+
+    own, halved = go([Method(damped, rate=0.2, damping=1), Method("sgd", rate=0.1)]).runs
+    assert own.loss == halved.loss
+    assert Method("sgd", momentum=0.9) == Method("sgd", options={"momentum": 0.9})
+    assert Method("sgd", "si", xi=[1, 2]) == Method("sgd", "si", hyperparameters={"xi": [1, 2]})
+    for keywords, message in (
+        ({"damping": 1}, "has no damping"),
+        ({"momentun": 0.9}, "momentun: no such option"),
+        ({"replay": -1}, "replay: Input should be greater"),
+        ({"expand": 5}, "expand needs an exact head"),
+        ({"head": "mean", "skip": 5}, "skip needs the ridge head"),
+        ({"penalty": "lwf", "unit_trace": True}, "needs a quadratic penalty"),
+        ({"penalty": "si", "online": False}, "always online"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            Method("sgd", **keywords)
+
+
+def test_a_users_strategy_declares_an_option_which_the_record_keeps(tmp_path):
+    class Resting(Strategy):
+        method_options: ClassVar = {"rest": Option(int, -1, "The task that takes no steps.")}
+
+        def steps(self, task):
+            return 0 if task.number == self.method.rest else super().steps(task)
+
+    method = Method("sgd", strategy=Resting, rest=1)
+    (result,) = go([method], out=tmp_path).runs
+    assert [loss is None for loss in result.loss[::2]] == [False, True, False]
+    assert read_record(tmp_path).methods[0].rest == 1
+    assert load_model(tmp_path, method, network=linear).params.any()
+    with pytest.raises(FileExistsError, match="rest was 1, not 2"):
+        go([dataclasses.replace(method, rest=2)], out=tmp_path)

@@ -1,11 +1,14 @@
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from scipy import special
 
-from natgrad.continual import Method, Settings, load_model, run
+from natgrad.continual import Method, Settings, Strategy, load_model, run
 from tests.continual.formats import sliced, wide
+from tests.runs import training_rows
 
 pytestmark = pytest.mark.float32
 
@@ -47,22 +50,41 @@ def test_a_saved_model_takes_raw_rows_and_gives_the_users_labels_and_units_witho
     assert not list(tmp_path.glob("kind/weights/*"))
 
 
-def test_version_1_of_the_weights_still_loads_and_a_damaged_file_is_refused(tmp_path):
-    model = load_model(FORMATS / "weights-1.safetensors")
-    assert model.predict([[-3.0], [3.0]]).tolist() == [0, 1]
-    data = (FORMATS / "weights-1.safetensors").read_bytes()
-    for damaged in (b"", data[:-1], data[:-1] + b"x", data.replace(b'"version":"1"', b'"version":"9"')):
-        (tmp_path / "w").write_bytes(damaged)
-        with pytest.raises(ValueError, match="damaged"):
-            load_model(tmp_path / "w")
-
-
-def test_a_penalty_of_version_1_on_a_sliced_weight_is_carried_into_its_new_block(tmp_path):
+def test_a_penalty_of_version_1_on_a_sliced_weight_is_carried_into_its_new_block(tmp_path, monkeypatch):
     out = shutil.copytree(FORMATS / "sliced-1", tmp_path / "run")
     options = {"tasks": sliced.TASKS, "network": sliced.network, "out": out, "progress": False}
-    (result,) = run(sliced.SETTINGS, [sliced.METHOD], **options).runs
+    penalties = []
+
+    def remembered(self, state, task):
+        penalties.append(jax.device_get((state.params, state.memory["penalty"][0])))
+        return end_task(self, state, task)
+
+    end_task = Strategy.end_task
+    monkeypatch.setattr(Strategy, "end_task", remembered)
+    with pytest.warns(UserWarning, match="outdated"):  # a new run's first penalty is a whole block
+        (result,) = run(sliced.SETTINGS, [sliced.METHOD], **options).runs
     assert result.status == "finished"
-    assert result.loss[1] == pytest.approx(0.63538, abs=1e-4)  # as version 1 went on; 0.63198 with no penalty
+    np.testing.assert_allclose(result.loss[:2], [0.62978, 0.63538], atol=1e-4)  # as version 1 went on
+
+    # The last task is under the carried penalty and the second task's block together, which version 1 lacked.
+    (w, carried), (_, both) = penalties[-2:]
+    x = training_rows(sliced.SETTINGS, sliced.TASKS)[1][0]
+    p = special.softmax(x @ w[:3], axis=1)
+    block = np.kron(x.T @ x / len(x), np.diag(p.mean(0)) - p.T @ p / len(x))
+    assert both.fisher.trace() == pytest.approx(carried.fisher.trace() + np.trace(block), rel=1e-3)
+    np.testing.assert_array_equal(both.anchor, w)
+    rng, losses, (x, y) = (
+        np.random.default_rng([0, 1, 2]),
+        [],
+        training_rows(sliced.SETTINGS, sliced.TASKS)[2],
+    )
+    rng.integers(2**32, size=2, dtype=np.uint32)  # the task's key, and then its epochs
+    for rows in np.append(rng.permutation(len(x)), rng.permutation(len(x)))[:40].reshape(5, 8):
+        p = special.softmax(x[rows] @ w[:3], axis=1)
+        losses.append(-np.log(p[np.arange(8), y[rows]]).mean())
+        gradient = np.pad(x[rows].T @ (p - np.eye(2)[y[rows]]) / 8, ((0, 1), (0, 0)))
+        w = np.float32(w - 0.1 * (gradient + 3 * np.asarray(both.fisher.matvec(w - both.anchor))))
+    assert result.loss[2] == pytest.approx(np.mean(losses), abs=1e-4)
 
 
 def test_a_program_of_version_1_keeps_its_wide_heads_its_bytes_and_its_closure(tmp_path):
@@ -73,5 +95,5 @@ def test_a_program_of_version_1_keeps_its_wide_heads_its_bytes_and_its_closure(t
             (result,) = run(wide.SETTINGS, [wide.method(0.5)], **options).runs
         assert len(caught) == 2
         assert result.loss == pytest.approx([1.138, 1.122], abs=1e-3)  # as version 1 went on
-    with pytest.raises(FileExistsError, match="optimizer was"), pytest.warns(UserWarning):
+    with pytest.raises(FileExistsError, match="another 'heavy'"), pytest.warns(UserWarning):
         run(wide.SETTINGS, [wide.method(0.9)], **options)

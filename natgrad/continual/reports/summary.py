@@ -36,7 +36,17 @@ _SETTINGS = (
     "skip",
     "covariance",
 )
-COLUMNS = ("method", "protocol", "seeds", "diverged", *_PERCENT, "seconds", "stored bytes", *_SETTINGS)
+COLUMNS = (
+    "method",
+    "protocol",
+    "seeds",
+    "diverged",
+    "outdated",
+    *_PERCENT,
+    "seconds",
+    "stored bytes",
+    *_SETTINGS,
+)
 
 
 class Series(NamedTuple):
@@ -91,6 +101,7 @@ def summarize(records: Record | dict[str, Record]) -> list[dict[str, Any]]:
         method, record, runs = one.method, one.record, one.finished
         row: dict[str, Any] = {"method": one.label, "protocol": _protocol(record), "seeds": len(runs)}
         row["diverged"] = len(record.results(method)) - len(runs)
+        row["outdated"] = method.name in record.outdated
         measured = [_measured(method, run) for run in runs]
         for name in (*_PERCENT, *metrics, "seconds"):
             values = [each[name] for each in measured if name in each]
@@ -178,6 +189,7 @@ def _cells(records: Record | dict[str, Record], with_settings: bool) -> list[lis
     columns += [
         ("seeds", [f"{r['seeds']}" + f" (+{r['diverged']} diverged)" * bool(r["diverged"]) for r in rows])
     ]
+    columns += [("outdated", ["yes" * row["outdated"] for row in rows])]
     return [list(row) for row in zip(*([text, *cells] for text, cells in columns if any(cells)), strict=True)]
 
 

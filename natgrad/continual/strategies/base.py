@@ -4,9 +4,10 @@ A method with several parts, such as adam+ewc+replay, is one class that inherits
 hook calls `super()`, and each part keeps what it remembers under a name of its own.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +17,33 @@ import optax
 from natgrad.branching import when
 from natgrad.checks import PyTree
 from natgrad.continual.learner import Examples, Learner, padded_size
-from natgrad.continual.networks.parts import NetworkState
+from natgrad.continual.networks.network import NetworkState
 from natgrad.continual.strategies.optimizers import make_optimizer, recipe_of
-from natgrad.continual.streams import View
+from natgrad.continual.streams import TaskView
 from natgrad.ewc import Penalty
 from natgrad.model import Batch
 from natgrad.tracing.surgery import depends_on
 
-if TYPE_CHECKING:
-    from natgrad.continual.methods import Method
+_BLOCK_ROWS = 2**20  # drawn at once, so that memory does not grow with the number of steps
+
+
+class Option(NamedTuple):
+    """A keyword of `Method` that a strategy declares in its `method_options`, and reads from `self.method`.
+
+    Attributes:
+        kind: Its type, which pydantic checks.
+        default: Its value where a method gives none.
+        help: What it means.
+        needs: The strategy in words, if a method without the strategy must not set the option.
+        flag: Which methods a flag of `natgrad run` sets it in: True for those that have the strategy, or a
+            function of the method. False gives it no flag.
+    """
+
+    kind: Any
+    default: Any
+    help: str
+    needs: str | None = None
+    flag: bool | Callable[[Any], bool] = True
 
 
 class RunState(NamedTuple):
@@ -66,7 +85,7 @@ class Step(NamedTuple):
     values: dict[str, Any]
     key: Any
     network_key: Any
-    view: View
+    view: TaskView
 
 
 @dataclass(frozen=True)
@@ -89,7 +108,7 @@ class CurrentTask:
     steps: int
     values: dict[str, Any]
     key: Any
-    view: View
+    view: TaskView
     pool: tuple[np.ndarray, np.ndarray]
     rows: list[np.ndarray]
 
@@ -113,16 +132,24 @@ class Strategy:
 
     Attributes:
         hyperparameters: The defaults of the strategy's own numbers. They reach the hooks in `values`.
+        method_options: The strategy's other keywords of `Method`, by name. They are not swept.
         strength: The default of the method's `strength`, if the strategy takes one.
-        method: The method.
+        masks_unseen: Whether a method with this strategy masks the classes still to come by default.
+        method: The `Method`, with each option as an attribute.
         learner: The network, its batches and its models.
     """
 
     hyperparameters: ClassVar[dict[str, float]] = {}
+    method_options: ClassVar[dict[str, Option]] = {}
     strength: ClassVar[float | None] = None
+    masks_unseen: ClassVar[bool] = False
 
-    def __init__(self, method: "Method", learner: Learner) -> None:
+    def __init__(self, method: Any, learner: Learner) -> None:
         self.method, self.learner = method, learner
+
+    @classmethod
+    def check_method(cls, method: Any) -> None:
+        """Raise a `ValueError` if the strategy does not go with the rest of `method`."""
 
     def start(self, state: RunState, task: CurrentTask) -> RunState:
         """The state before the first task, with every entry that its memory will have."""
@@ -134,8 +161,16 @@ class Strategy:
 
     def draw(self, task: CurrentTask, rng: np.random.Generator, shape: tuple[int, int]) -> tuple[Any, Any]:
         """The rows [steps, B] of the pool that the steps train on, and their tasks, [steps] or [steps, B]."""
-        rows = epochs(rng, task.rows[task.number], shape[0] * shape[1]).reshape(shape)
-        return rows, np.full(shape[0], task.number, np.int32)
+        rows, tasks = map(np.concatenate, zip(*self.draw_blocks(task, rng, shape), strict=True))
+        return rows, tasks
+
+    def draw_blocks(
+        self, task: CurrentTask, rng: np.random.Generator, shape: tuple[int, int]
+    ) -> Iterator[tuple[Any, Any]]:
+        """What `draw` gives, a block of steps at a time. The runner takes these unless `draw` is replaced."""
+        epochs = Epochs(rng, task.rows[task.number])
+        for steps, size in block_shapes(shape):
+            yield epochs.take(steps * size).reshape(steps, size), np.full(steps, task.number, np.int32)
 
     def batch(self, state: RunState, examples: Examples, step: Step) -> Batch:
         """The step's batch, from the examples drawn for it."""
@@ -161,9 +196,8 @@ class Strategy:
         self, state: RunState, batch: Batch, values: dict[str, Any]
     ) -> optax.GradientTransformation:
         """The optimizer at `values`, for batches like `batch`."""
-        return make_optimizer(
-            self.method, self.learner.model, self.learner.separable(batch, state.network), values
-        )
+        batch = self.learner.separable(batch, state.network)
+        return make_optimizer(self.method, self.learner.model, batch, values)
 
     def update(self, state: RunState, grads: PyTree, batch: Batch, step: Step) -> RunState:
         """The state after the step, from the gradient of the loss."""
@@ -181,7 +215,7 @@ class Strategy:
                 recipe_of(self.method).applies_penalty if type(self).optimizer is Strategy.optimizer else None
             )
             if not (depends_on(updates_under, penalty) if applied is None else applied):
-                grads = _with_pull(grads, penalty, state.params)
+                grads = _with_penalty_gradient(grads, penalty, state.params)
             extras["penalty"] = penalty
         updates, optimizer = tx.update(grads, state.optimizer, state.params, **extras)
         return state._replace(params=optax.apply_updates(state.params, updates), optimizer=optimizer)
@@ -222,12 +256,28 @@ class Strategy:
         return self.loss(state._replace(params=params), batch, outputs, step), network
 
 
-def epochs(rng: np.random.Generator, rows: np.ndarray, size: int) -> np.ndarray:
-    """`size` of `rows`, in shuffled epochs."""
-    return np.concatenate([rng.permutation(rows) for _ in range(size // len(rows) + 1)])[:size]
+class Epochs:
+    """An endless sequence of `rows`, shuffled anew for each epoch."""
+
+    def __init__(self, rng: np.random.Generator, rows: np.ndarray) -> None:
+        self._rng, self._rows, self._left = rng, rows, rows[:0]
+
+    def take(self, count: int) -> np.ndarray:
+        """The next `count` rows."""
+        more = range(math.ceil((count - len(self._left)) / len(self._rows)))
+        rows = np.concatenate([self._left, *(self._rng.permutation(self._rows) for _ in more)])
+        self._left = rows[count:]
+        return rows[:count]
 
 
-def _with_pull(grads: PyTree, penalty: Penalty, params: PyTree) -> PyTree:
+def block_shapes(shape: tuple[int, int]) -> Iterator[tuple[int, int]]:
+    """The shape [steps, B] cut into blocks of equal length, and a last one that may be shorter."""
+    steps, size = shape
+    length = max(1, _BLOCK_ROWS // size)
+    return ((min(length, steps - start), size) for start in range(0, steps, length))
+
+
+def _with_penalty_gradient(grads: PyTree, penalty: Penalty, params: PyTree) -> PyTree:
     """`grads` plus the penalty's gradient, which can cost more than the step, and is zero before any data."""
     begun = jnp.array([term.fisher.count for term in penalty.terms]).any()
     return when(begun, lambda grads: jax.tree.map(jnp.add, grads, jax.grad(penalty)(params)), grads)

@@ -1,23 +1,32 @@
-"""The strategies that have a name, and how a method's parts make one."""
+"""The built-in strategies by name, and how the parts of a method make one strategy.
 
-from typing import TYPE_CHECKING
+A new strategy is a file of this package and an entry here. Its options become keywords of `Method`, and flags
+of `natgrad run`.
+"""
+
+from typing import Any, NamedTuple
 
 from natgrad.continual.learner import Learner
 from natgrad.continual.strategies.base import Strategy
 from natgrad.continual.strategies.ewc import L2, DiagonalEWC, GivenPenalty, KroneckerEWC
-from natgrad.continual.strategies.frozen import Frozen, FrozenAfterFirst
+from natgrad.continual.strategies.frozen import Frozen
 from natgrad.continual.strategies.gaussian import GaussianHead
 from natgrad.continual.strategies.joint import Joint
 from natgrad.continual.strategies.lwf import LearningWithoutForgetting
 from natgrad.continual.strategies.mas import MemoryAwareSynapses
 from natgrad.continual.strategies.mean import MeanHead
 from natgrad.continual.strategies.replay import Replay
-from natgrad.continual.strategies.ridge import RidgeHead, TransportedRidgeHead
+from natgrad.continual.strategies.ridge import RidgeHead
 from natgrad.continual.strategies.si import SynapticIntelligence
 from natgrad.continual.strategies.unseen import MaskUnseen
 
-if TYPE_CHECKING:
-    from natgrad.continual.methods import Method
+
+class Switch(NamedTuple):
+    """A strategy that an option of its own turns on. In a method's name, "+option" sets that to `value`."""
+
+    strategy: type[Strategy]
+    value: Any
+
 
 PENALTIES: dict[str, type[Strategy]] = {
     "l2": L2,
@@ -28,38 +37,54 @@ PENALTIES: dict[str, type[Strategy]] = {
     "lwf": LearningWithoutForgetting,
 }
 HEADS: dict[str, type[Strategy]] = {"mean": MeanHead, "ridge": RidgeHead, "gaussian": GaussianHead}
+SWITCHES = {
+    "joint": Switch(Joint, True),
+    "replay": Switch(Replay, 1000),
+    "frozen": Switch(Frozen, "after-first"),
+}
 
-# Raise a part's number when a change alters its results. A record's runs are then not mixed with new ones.
-REVISIONS = dict.fromkeys(("sgd", "adam", "muon", "kfac", "ng", *PENALTIES, "replay", *HEADS, "joint"), 1)
+# The names that stand for more than their words say, with their keywords of `Method`.
+PRESETS: dict[str, dict[str, Any]] = {
+    "joint": {"optimizer": "adam", "joint": True},
+    "frozen+ridge": {"optimizer": "adam", "frozen": True, "head": "ridge", "expand": 4000},
+    "fisher-ridge": {
+        "name": "fisher-ridge",
+        "optimizer": "kfac",
+        "penalty": "kfac-ewc",
+        "strength": 3,
+        "head": "ridge",
+        "skip": 2700,
+        "transport": True,
+    },
+}
 
 
-def parts_of(method: "Method") -> list[type[Strategy]]:
-    """The classes that `method` inherits from. The hooks of the first run first."""
-    parts = [
+def declared(parts: Any, attribute: str) -> dict[str, Any]:
+    """The "method_options" or the "hyperparameters" of `parts` and their bases. The first part's prevail."""
+    classes = [base for part in reversed(parts) for base in reversed(part.__mro__)]
+    return {name: value for base in classes for name, value in vars(base).get(attribute, {}).items()}
+
+
+OPTIONS = declared(
+    [MaskUnseen, *HEADS.values(), *(switch.strategy for switch in SWITCHES.values()), *PENALTIES.values()],
+    "method_options",
+)
+
+
+def parts_of(method: Any) -> list[type[Strategy]]:
+    """The classes that the strategy of `method` inherits from. The hooks of the first run first."""
+    named = [
         method.strategy,
-        {True: Frozen, "after-first": FrozenAfterFirst}.get(method.frozen),
-        TransportedRidgeHead if method.transport else HEADS.get(method.head),
-        method.joint and Joint,
-        method.replay and Replay,
+        HEADS.get(method.head),
+        *(switch.strategy for name, switch in SWITCHES.items() if getattr(method, name)),
         method.penalty is not None and PENALTIES.get(str(method.penalty), GivenPenalty),
-        (method.replay if method.mask_unseen is None else method.mask_unseen) and MaskUnseen,
     ]
-    return [part for part in dict.fromkeys(parts) if isinstance(part, type) and part is not Strategy]
+    parts = [part for part in dict.fromkeys(named) if isinstance(part, type) and part is not Strategy]
+    masks = any(part.masks_unseen for part in parts) if method.mask_unseen is None else method.mask_unseen
+    return [*parts, MaskUnseen] if masks else parts
 
 
-def make_strategy(method: "Method", learner: Learner) -> Strategy:
+def make_strategy(method: Any, learner: Learner) -> Strategy:
     classes_in_turn = learner.settings.scenario == "class" and not learner.settings.regression
-    parts = [part for part in parts_of(method) if classes_in_turn or part is not MaskUnseen]
+    parts = [part for part in method.parts if classes_in_turn or part is not MaskUnseen]
     return type(Strategy.__name__, (*parts, Strategy), {})(method, learner)
-
-
-def revision(method: "Method") -> int:
-    """A number that rises with that of any built-in part of `method`. It is 1 until one has changed."""
-    names = (
-        method.optimizer,
-        method.penalty,
-        method.head,
-        method.replay and "replay",
-        method.joint and "joint",
-    )
-    return 1 + sum(REVISIONS.get(name, 1) - 1 for name in names if isinstance(name, str))

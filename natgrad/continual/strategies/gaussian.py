@@ -1,12 +1,12 @@
-"""The Gaussian head: with a pooled covariance it is SLDA's (Hayes and Kanan, 2020)."""
+"""The Gaussian head: linear or quadratic discriminant analysis of the features."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import scipy
 
-from natgrad.continual.strategies.base import CurrentTask
+from natgrad.continual.strategies.base import CurrentTask, Option
 from natgrad.continual.strategies.mean import MeanHead
 from natgrad.continual.strategies.sums import cholesky, empty_triangles, packed, unpacked
 
@@ -18,6 +18,14 @@ class GaussianHead(MeanHead):
     """
 
     hyperparameters: ClassVar = {"shrinkage": 0.1}
+    method_options: ClassVar = {
+        "covariance": Option(
+            Literal["pooled", "per-class"],
+            "pooled",
+            "Whether the classes of a Gaussian head share one covariance.",
+            needs="the gaussian head",
+        ),
+    }
 
     def empty(self, width: int) -> dict[str, np.ndarray]:
         means = super().empty(width)

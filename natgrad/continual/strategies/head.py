@@ -6,14 +6,15 @@ The sums are added up in float64 on the host, and stored in float32.
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
+from pydantic import NonNegativeInt
 
 from natgrad.checks import NotFiniteError
 from natgrad.continual.learner import Examples, with_context
-from natgrad.continual.strategies.base import CurrentTask, RunState, Step, Strategy
+from natgrad.continual.strategies.base import CurrentTask, Option, RunState, Step, Strategy
 from natgrad.memory import require_room
 from natgrad.model import Batch
 
@@ -23,6 +24,27 @@ _NO_SKIP = "let the head read the network's features alone, with --skip 0."
 
 class ExactHead(Strategy):
     """The network's last layer only trains the features. The statistics in the memory's "head" predict."""
+
+    method_options: ClassVar = {
+        "expand": Option(
+            NonNegativeInt,
+            0,
+            "An exact head reads this many random ReLU features of the network's. frozen+ridge takes 4000.",
+            needs="an exact head",
+        ),
+        "skip": Option(
+            NonNegativeInt,
+            0,
+            "The ridge head reads this many random ReLU features of the inputs too. fisher-ridge takes 2700.",
+            needs="the ridge head",
+            flag=lambda method: method.head == "ridge",
+        ),
+    }
+
+    @classmethod
+    def check_method(cls, method: Any) -> None:
+        if method.skip and method.head != "ridge":
+            raise ValueError("skip needs the ridge head.")
 
     def empty(self, width: int) -> dict[str, np.ndarray]:
         """The statistics of no examples, for features of this width."""

@@ -1,6 +1,6 @@
 """Learning without forgetting (Li and Hoiem, 2016)."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,11 @@ class LearningWithoutForgetting(Strategy):
 
     hyperparameters: ClassVar = {"temperature": 2.0}
     strength = 1.0
+
+    @classmethod
+    def check_method(cls, method: Any) -> None:
+        if not method.online:
+            raise ValueError("LwF keeps one teacher, so it is always online.")
 
     def start(self, state: RunState, task: CurrentTask) -> RunState:
         return super().start(state, task).remember(teacher=(state.params, state.network.own))

@@ -1,16 +1,15 @@
 """The optimizers that have a name, each with the defaults that suit it."""
 
+import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import optax
 
 import natgrad
-
-if TYPE_CHECKING:
-    from natgrad.continual.methods import Method
+from natgrad.tracing.surgery import weight_axes
 
 _MUON_ADAM_SHARE = 0.05  # at Muon's default rate, biases and scales get Adam's default of 1e-3
 
@@ -19,7 +18,7 @@ class Recipe(NamedTuple):
     """An optimizer, and a method's defaults under it.
 
     Attributes:
-        make: `make(rate, **options)`. It also gets `model`, `batch` and `damping` if it names them.
+        make: `make(rate, **options)`. It also gets `model` and `batch` if it requires them.
         rate: The default rate.
         decays: Whether each task starts the optimizer afresh and decays its rate to zero, by default.
         warm_up: The share of a decaying task in which the rate rises.
@@ -35,60 +34,68 @@ class Recipe(NamedTuple):
     applies_penalty: bool | None = False
 
 
-def _natural_gradient(
-    rate: Any, model: natgrad.Model, batch: natgrad.Batch, damping: Any, **options: Any
-) -> Any:
-    return natgrad.natural_gradient(model, batch, rate, damping=damping, **options)
+def _rate_first(optimizer: Callable[..., Any]) -> Callable[..., Any]:
+    """One of natgrad's optimizers, with the rate as its first argument."""
+
+    @functools.wraps(optimizer)  # so that its signature names the options
+    def make(rate: Any, model: natgrad.Model, batch: natgrad.Batch, **options: Any) -> Any:
+        return optimizer(model, batch, rate, **options)
+
+    return make
 
 
-def _kfac(rate: Any, model: natgrad.Model, batch: natgrad.Batch, **options: Any) -> Any:
-    return natgrad.kfac(model, batch, rate, **options)
+def _muon(rate: Any, model: natgrad.Model, batch: natgrad.Batch, **options: Any) -> Any:
+    """Muon for each weight that the network uses as a matrix, whatever its layout, and Adam for the rest."""
 
+    def muon_for(params: Any) -> optax.GradientTransformation:
+        matrices = [
+            axes and optax.contrib.MuonDimensionNumbers(axes.inputs, axes.outputs)
+            for axes in weight_axes(model.outputs, params, batch)
+        ]
+        layouts = jax.tree.unflatten(jax.tree.structure(params), matrices)
+        defaults: dict[str, Any] = {
+            "adam_learning_rate": _MUON_ADAM_SHARE * rate,
+            "muon_weight_dimension_numbers": lambda _: layouts,  # optax may show it only some of the weights
+        }
+        return optax.contrib.muon(rate, **defaults | options)
 
-def _muon(rate: Any, **options: Any) -> Any:
-    """Muon for matrices and convolution kernels, and Adam for the rest."""
-
-    def as_matrix(leaf: jax.Array) -> Any:
-        if leaf.ndim < 2:
-            return None
-        # Flax puts a kernel's output channels last, and Equinox first.
-        outputs = 0 if leaf.ndim > 2 and leaf.shape[0] > leaf.shape[-1] else leaf.ndim - 1
-        return optax.contrib.MuonDimensionNumbers([i for i in range(leaf.ndim) if i != outputs], outputs)
-
-    defaults: dict[str, Any] = {
-        "adam_learning_rate": _MUON_ADAM_SHARE * rate,
-        "muon_weight_dimension_numbers": lambda params: jax.tree.map(as_matrix, params),
-    }
-    return optax.contrib.muon(rate, **defaults | options)
+    inspect.signature(optax.contrib.muon).bind(rate, **options)  # refuses unknown options at once
+    return optax.GradientTransformation(
+        lambda params: muon_for(params).init(params),
+        lambda grads, state, params=None: muon_for(params).update(grads, state, params),
+    )
 
 
 OPTIMIZERS = {
     "sgd": Recipe(optax.sgd, 0.1),
     "adam": Recipe(optax.adam),
     "muon": Recipe(_muon, 0.02, decays=True, warm_up=0.05),
-    "kfac": Recipe(_kfac, 1.0, decays=True, applies_penalty=True),
-    "ng": Recipe(_natural_gradient, 1.0, decays=True, step_cost=4, applies_penalty=True),
+    "kfac": Recipe(_rate_first(natgrad.kfac), 1.0, decays=True, applies_penalty=True),
+    "ng": Recipe(_rate_first(natgrad.natural_gradient), 1.0, decays=True, step_cost=4, applies_penalty=True),
 }
 
 
-def recipe_of(method: "Method") -> Recipe:
+def recipe_of(method: Any) -> Recipe:
     named = isinstance(method.optimizer, str) and OPTIMIZERS.get(method.optimizer)
     return named or Recipe(method.optimizer, applies_penalty=None)
 
 
-def make_optimizer(
-    method: "Method", model: natgrad.Model, batch: natgrad.Batch, values: dict[str, Any]
-) -> Any:
+def takes(method: Any, keyword: str) -> bool:
+    """Whether the method's optimizer names `keyword` among its arguments."""
+    make = optax.contrib.muon if method.optimizer == "muon" else recipe_of(method).make
+    return callable(make) and keyword in inspect.signature(make).parameters
+
+
+def make_optimizer(method: Any, model: natgrad.Model, batch: natgrad.Batch, values: dict[str, Any]) -> Any:
     """The optax transformation of `method` at `values`, which may be traced."""
     make = recipe_of(method).make
-    offered = {"model": model, "batch": batch, "damping": values.get("damping")}
     parameters = inspect.signature(make).parameters
-    wanted = {
-        k: v
-        for k, v in offered.items()
-        if k in parameters and parameters[k].default is inspect.Parameter.empty
-    }
+    required = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
+    offered = {"model": model, "batch": batch, "damping": None}
+    keywords = {name: value for name, value in offered.items() if name in required} | method.options
+    if "damping" in values:
+        keywords["damping"] = values["damping"]
     try:
-        return make(values["rate"], **wanted, **method.options)
+        return make(values["rate"], **keywords)
     except TypeError as error:
         raise ValueError(f"The optimizer of {method.name!r} refuses its options: {error}") from error

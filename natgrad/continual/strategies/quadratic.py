@@ -1,20 +1,19 @@
 """Penalties λ/2 · (θ − θ*)ᵀF(θ − θ*), which differ only in their F."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pydantic import NonNegativeFloat
 
 from natgrad.checks import NotFiniteError, PyTree
+from natgrad.continual.learner import Learner
 from natgrad.continual.networks.network import longest_prefixes
-from natgrad.continual.strategies.base import CurrentTask, RunState, Strategy
+from natgrad.continual.strategies.base import CurrentTask, Option, RunState, Strategy
 from natgrad.ewc import EWC, Penalty
 from natgrad.operators import Operator
-
-if TYPE_CHECKING:
-    from natgrad.continual.methods import Method
 
 
 class Quadratic(Strategy):
@@ -23,7 +22,39 @@ class Quadratic(Strategy):
     The memory's "penalty" is one `natgrad.EWC` if the method is online, and else one for each earlier task.
     """
 
+    method_options: ClassVar = {
+        "emphasis": Option(
+            dict[str, NonNegativeFloat],
+            {},
+            'Factors on the strength for some layers, by their paths: {"Dense_0": 100}.',
+            needs="a quadratic penalty",
+            flag=False,
+        ),
+        "unit_trace": Option(
+            bool,
+            False,
+            "True divides each task's Fisher by its trace, so that all tasks weigh the same.",
+            needs="a quadratic penalty",
+            flag=lambda method: method.penalty in ("ewc", "kfac-ewc"),
+        ),
+        "online": Option(
+            bool,
+            True,
+            "False keeps a term and an anchor for each task, in the place of one consolidated term.",
+            flag=lambda method: method.penalty not in (None, "si", "lwf"),
+        ),
+    }
     strength = 10.0
+
+    @classmethod
+    def check_method(cls, method: Any) -> None:
+        if sum(issubclass(part, Quadratic) for part in method.parts) > 1:
+            raise ValueError("A method takes one quadratic penalty: leave out the penalty, or the strategy.")
+
+    def __init__(self, method: Any, learner: Learner) -> None:
+        super().__init__(method, learner)
+        if method.emphasis:  # refuses unknown layers before any run
+            layer_weights(method, learner.shapes[0])
 
     def importance(self, state: RunState, task: CurrentTask, limit: int | None) -> Operator:
         """The F that protects `task`, from at most `limit` of its examples."""
@@ -67,7 +98,7 @@ class Quadratic(Strategy):
         return EWC(fisher, anchor=state.params, strength=task.values["strength"])
 
 
-def layer_weights(method: "Method", params: PyTree) -> Any:
+def layer_weights(method: Any, params: PyTree) -> Any:
     """For each leaf, the emphasis of the longest path that leads to it, or else 1."""
     paths = longest_prefixes(params, method.emphasis, f"The emphasis of {method.name!r}")
     weights = [1.0 if path is None else method.emphasis[path] for path in paths]

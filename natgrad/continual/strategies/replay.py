@@ -1,16 +1,24 @@
 """Experience replay from a reservoir (Vitter, 1985)."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pydantic import NonNegativeInt
 
 from natgrad.continual.learner import Examples
-from natgrad.continual.strategies.base import CurrentTask, RunState, Step, Strategy
+from natgrad.continual.strategies.base import CurrentTask, Option, RunState, Step, Strategy
 from natgrad.model import Batch
 
 
 class Replay(Strategy):
     """Each batch is joined by as many stored examples. All earlier examples are equally likely to be kept."""
+
+    method_options: ClassVar = {
+        "replay": Option(NonNegativeInt, 0, "The number of examples that replay stores. +replay takes 1000."),
+    }
+    masks_unseen = True
 
     def start(self, state: RunState, task: CurrentTask) -> RunState:
         capacity = min(self.method.replay, sum(map(len, task.rows)))

@@ -1,4 +1,4 @@
-"""The ridge head. On random ReLU features it is RanPAC's (McDonnell et al., 2023)."""
+"""The ridge head, and the transport of its sums as the features drift."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -7,10 +7,11 @@ import numpy as np
 import scipy
 
 from natgrad.continual.learner import EXCLUDED
-from natgrad.continual.strategies.base import CurrentTask, RunState
-from natgrad.continual.strategies.drift import drift_map
+from natgrad.continual.strategies.base import CurrentTask, Option, RunState
 from natgrad.continual.strategies.head import ExactHead
 from natgrad.continual.strategies.sums import cholesky, empty_triangles, merged, packed, unpacked
+
+_DRIFT_SHRINKAGE = 0.1  # of the total variance, in the fit of the drift
 
 
 class RidgeHead(ExactHead):
@@ -18,9 +19,29 @@ class RidgeHead(ExactHead):
 
     So W = (Sₓₓ + λI)⁻¹·Sₓᵧ, for the scatters S about the means. In the task scenario each head has its own.
     The method's `skip` columns have a λ of their own, since their scale is not that of the features.
+
+    With `transport` the sums follow the features' drift, through an affine map that is fitted on the current
+    task. The memory's "previous" is then the network as the task found it.
     """
 
     hyperparameters: ClassVar = {"shrinkage": 0.2}
+    method_options: ClassVar = {
+        "transport": Option(
+            bool,
+            False,
+            "After each task, move the ridge head's sums by an affine map from the old features to the new.",
+            needs="the ridge head",
+            flag=False,
+        ),
+    }
+
+    @classmethod
+    def check_method(cls, method: Any) -> None:
+        super().check_method(method)
+        if method.transport and (method.frozen or method.expand):
+            raise ValueError(
+                "transport follows the network's features, so it goes with neither frozen nor expand."
+            )
 
     def empty(self, width: int) -> dict[str, np.ndarray]:
         heads, outputs = self.learner.heads, self.learner.width
@@ -62,21 +83,18 @@ class RidgeHead(ExactHead):
         head = task % self.learner.heads
         return features @ fitted["weights"][head] + fitted["biases"][head]
 
-
-class TransportedRidgeHead(RidgeHead):
-    """The sums follow the features' drift, through an affine map that is fitted on the current task.
-
-    The memory's "previous" is the network as the task found it. In the task scenario no sums outlive a task.
-    """
-
     def start(self, state: RunState, task: CurrentTask) -> RunState:
-        return super().start(state, task).remember(previous=(state.params, state.network.own))
+        return self._with_previous(super().start(state, task))
 
     def end_task(self, state: RunState, task: CurrentTask) -> RunState:
-        return super().end_task(state, task).remember(previous=(state.params, state.network.own))
+        return self._with_previous(super().end_task(state, task))
+
+    def _with_previous(self, state: RunState) -> RunState:
+        return state.remember(previous=(state.params, state.network.own)) if self.method.transport else state
 
     def corrected(self, statistics: Any, state: RunState, task: CurrentTask, features: np.ndarray) -> Any:
-        if task.number == 0 or self.learner.heads > 1:
+        # In the task scenario no sums outlive a task.
+        if not self.method.transport or task.number == 0 or self.learner.heads > 1:
             return statistics
         params, own = state.memory["previous"]
         before = self.task_features(
@@ -91,3 +109,17 @@ class TransportedRidgeHead(RidgeHead):
         xx[:, :d] = xx[:, :d] @ matrix
         xx[:d, :d] += count * noise  # or the head would trust what the map cannot tell
         return statistics | {"xx": packed(xx)}
+
+
+def drift_map(before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A, b and C such that `after` = `before`·A + b, plus noise of covariance C, for features [n, d].
+
+    A − I is a ridge fit to the drift, so the map is the identity in directions that these rows do not show.
+    """
+    mean, identity = before.mean(0, dtype=float), np.eye(before.shape[1])
+    centred, drift = before - mean, np.subtract(after, before, dtype=float)
+    scatter = centred.T @ centred
+    root = cholesky(scatter + _DRIFT_SHRINKAGE * (np.trace(scatter) / len(before) or 1) * identity)
+    slope = scipy.linalg.cho_solve((root, True), centred.T @ drift)
+    residual = drift - drift.mean(0) - centred @ slope
+    return identity + slope, drift.mean(0) - mean @ slope, residual.T @ residual / len(before)

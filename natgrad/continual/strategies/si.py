@@ -1,6 +1,6 @@
 """Synaptic intelligence (Zenke, Poole and Ganguli, 2017)."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,18 @@ class SynapticIntelligence(Quadratic):
     """F = max(ω, 0) / (Δ² + ξ) for each weight.
 
     ω = −Σ g·δ, over the task's steps δ and the loss's gradients g, is the weight's share in the fall of the
-    loss, and Δ is how far it moved in the task.
+    loss, and Δ is how far it moved in the task. The paper has ω itself, but a negative F would push a
+    weight away from its anchor without bound.
     """
 
     hyperparameters: ClassVar = {"xi": 0.1}
     strength = 1.0
+
+    @classmethod
+    def check_method(cls, method: Any) -> None:
+        super().check_method(method)
+        if not method.online:
+            raise ValueError("SI keeps one term, so it is always online.")
 
     def start(self, state: RunState, task: CurrentTask) -> RunState:
         return super().start(state.remember(omega=jax.tree.map(np.zeros_like, state.params)), task)

@@ -5,15 +5,15 @@ that the network learns no later task, even with replay.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from natgrad.checks import PyTree
 from natgrad.continual.learner import Examples, with_context
-from natgrad.continual.strategies.base import CurrentTask, RunState, Step, Strategy
-from natgrad.continual.streams import View
+from natgrad.continual.strategies.base import CurrentTask, Option, RunState, Step, Strategy
+from natgrad.continual.streams import TaskView
 from natgrad.model import Batch
 
 
@@ -23,6 +23,15 @@ class MaskUnseen(Strategy):
     The memory's "allowed" is the mask of the latest task. A squared loss sinks no score, so under it only the
     predictions are masked.
     """
+
+    method_options: ClassVar = {
+        "mask_unseen": Option(
+            bool | None,
+            None,
+            "True leaves the classes of later tasks out of the softmax. Default: whichever suits the method.",
+            flag=lambda method: not (method.joint or method.frozen),
+        ),
+    }
 
     def start(self, state: RunState, task: CurrentTask) -> RunState:
         state = super().start(state, task)
@@ -60,7 +69,7 @@ class MaskUnseen(Strategy):
         return super().stored_bytes(state.remember(allowed=None), task)  # it follows from the stream
 
 
-def _so_far(view: View, task: Any) -> jax.Array:
+def _so_far(view: TaskView, task: Any) -> jax.Array:
     """bool [tasks, width]: in every row, the outputs of the tasks up to this one."""
     begun = jnp.arange(len(view.outputs), dtype=jnp.int32) <= task
     return jnp.broadcast_to((view.outputs & begun[:, None]).any(0), view.outputs.shape)

@@ -1,0 +1,106 @@
+"""Whether stored runs are those of the method at hand: by its identity, or else by repeating one of them."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from natgrad.continual.checkpoints import checkpoint_path
+from natgrad.continual.identity import code_digest, digest, software_digest
+from natgrad.continual.learner import Learner
+from natgrad.continual.methods import CODE, grid
+from natgrad.continual.records import Identity, Record, Run
+from natgrad.continual.sequence import Shared
+from natgrad.continual.training import Trainer
+from natgrad.files import to_numpy
+from natgrad.tracing.digest import digest as traced_digest
+
+_TOLERANCE = 2e-4  # a record rounds its losses to five digits
+_METRIC_ROWS = 256
+
+
+def identity_of(trainer: Trainer, shared: Shared, pool: Any) -> Identity:
+    """The digests of the method's traced step, of its network, and of the user's own code."""
+    method, learner = trainer.strategy.method, trainer.strategy.learner
+    run = Run(method=method.name, values=grid(method)[0], seed=0, split="validation")
+    active, traces = trainer.begin(run, pool, shared._replace(folder=None)), []
+    if active.run.status == "running":  # or its `start` diverged, and there is no state
+        carry, block = (active.state, np.float32(0)), next(active.blocks())
+        traces.append(traced_digest(trainer.step, carry, block, pool, np.int32(0)))
+    if method.head != "linear":
+        traces.append(traced_digest(learner.network.features, *learner.shapes, learner.example))  # type: ignore[arg-type]
+    return Identity(
+        step=digest(traces),
+        code=code_digest([*(getattr(method, name) for name in CODE), sorted(shared.metrics.items())]),
+        network=_network_digest(learner) if shared.encoding.own_network else "",
+        metrics=_metrics_digest(shared),
+        software=software_digest(),
+        backend=jax.default_backend(),
+    )
+
+
+@functools.lru_cache(maxsize=1)  # methods share their learner
+def _network_digest(learner: Learner) -> str:
+    network, key = learner.network, jax.random.key(0)
+    calls = [traced_digest(network.apply, *learner.shapes, learner.example, k) for k in (None, key)]
+    return digest([traced_digest(network.init, key), *calls])
+
+
+def _metrics_digest(shared: Shared) -> str:
+    """The metrics by their values on made-up outputs, from unsure to confident ones."""
+    rng, shape = np.random.RandomState(0), (_METRIC_ROWS, shared.stream.width)
+    outputs = np.float32(rng.normal(size=shape) * rng.uniform(0, 10, (_METRIC_ROWS, 1)))
+    targets = rng.normal(size=shape) if shared.stream.regression else np.arange(_METRIC_ROWS) % shape[1]
+    with np.errstate(all="ignore"):
+        values = {name: np.asarray(f(outputs, targets), float).ravel() for name, f in shared.metrics.items()}
+    return digest({name: [f"{x:.4g}" for x in value] for name, value in values.items()})
+
+
+def repeats(trainer: Trainer, record: Record, shared: Shared, pool: Any) -> bool:
+    """Whether the method, run again, gives the numbers of a run in `record`, or else those of a checkpoint.
+
+    It stops at the first task that differs.
+    """
+    assert shared.folder is not None
+    method, silent = trainer.strategy.method, shared._replace(folder=None, callback=None)
+    own = [run for run in record.runs if run.method == method.name]
+    if own:
+        stored = max(own, key=lambda run: (run.status == "finished", run.split == "test"))
+        tasks, state = shared.stream.count, None
+    else:
+        wanted = record.sweep(method) + record.finals(method, record.seeds)
+        begun = [run for run in wanted if checkpoint_path(shared.folder, run).exists()]
+        if not begun:
+            return False
+        checkpoint = trainer.begin(begun[0], pool, shared._replace(callback=None))
+        stored, tasks, state = checkpoint.run, checkpoint.done, checkpoint.state
+    run = Run(method=stored.method, values=stored.values, seed=stored.seed, split=stored.split)
+    again = trainer.begin(run, pool, silent)
+    while again.run.status == "running" and again.done < tasks:
+        trainer.learn_task([again])
+        if not _begins_like(again.run, stored):
+            return False
+    if again.run.status != stored.status:
+        return False
+    return state is None or _close((again.state.params, again.state.memory), (state.params, state.memory))
+
+
+def _begins_like(run: Run, stored: Run) -> bool:
+    """Whether all that `run` has measured so far is what `stored` holds."""
+    pairs = [(run.loss, stored.loss), (run.accuracy, stored.accuracy)]
+    pairs += [(run.metrics.get(name, []), values) for name, values in stored.metrics.items()]
+    return all(
+        len(new) <= len(old)
+        and np.allclose(np.array(new, float), np.array(old[: len(new)], float), _TOLERANCE, equal_nan=True)
+        for new, old in pairs
+    )
+
+
+def _close(tree: Any, other: Any) -> bool:
+    pairs = zip(
+        *([to_numpy(x).astype(float) for x in jax.tree.leaves(t)] for t in (tree, other)), strict=True
+    )
+    return all(
+        x.shape == y.shape and np.linalg.norm(x - y) <= _TOLERANCE * np.linalg.norm(y) for x, y in pairs
+    )

@@ -1,1 +1,0 @@
-from natgrad.continual.checkpoints import resumed  # noqa: F401

@@ -1,0 +1,47 @@
+"""Run records of versions 1 and 2, as those of version 3. All here works on plain JSON."""
+
+import hashlib
+import json
+from typing import Any
+
+# Both have changed their steps since version 2.
+_CHANGED_OPTIMIZERS = ("kfac", "ng")
+# A method's keywords in the order of version 2, on which the name of a default folder depends.
+_KEYWORDS = (
+    *("optimizer", "penalty", "name", "rate", "strength", "emphasis", "unit_trace", "damping", "steps"),
+    *("schedule", "fresh", "online", "estimator", "loss", "joint", "options", "replay", "mask_unseen"),
+    *("head", "expand", "skip", "transport", "covariance", "frozen", "strategy", "hyperparameters"),
+)
+
+
+def upgraded(record: dict[str, Any]) -> dict[str, Any]:
+    """A record of version 1 or 2 as one of version 3. It has no identities, since it stored none.
+
+    Version 2 only added fields to version 1, and the default of each but `whole_heads` is what version 1 did.
+    """
+    new = {name: value for name, value in record.items() if name != "revisions"}
+    try:
+        changed = [
+            method["name"]
+            for method in record["methods"]
+            if method["optimizer"] in _CHANGED_OPTIMIZERS and method.get("frozen") is not True
+        ]
+        if record["version"] == 1:
+            settings = record["settings"]
+            new["whole_heads"] = (settings.get("stream"), settings.get("scenario")) == ("given", "task")
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError("its settings or its methods cannot be read") from error
+    return new | {"version": 3, "outdated": changed}
+
+
+def folder_digest(settings: dict[str, Any], *methods: dict[str, Any]) -> str:
+    """The end of a default folder's name, from the options that are not at their defaults.
+
+    It is that of version 2 for every method that existed then, so that the same command finds its folder.
+    """
+
+    def as_version_2(method: dict[str, Any]) -> dict[str, Any]:
+        method = method | {"estimator": "sampled"} if "head" in method else method
+        return {name: method[name] for name in _KEYWORDS if name in method} | method
+
+    return hashlib.sha256(json.dumps([settings, *map(as_version_2, methods)]).encode()).hexdigest()[:6]
