@@ -102,6 +102,7 @@ class Method:
             schedule=self.schedule or ("linear" if recipe.decays else "constant"),
             fresh=recipe.decays if self.fresh is None else self.fresh,
             hyperparameters=_hyperparameters(self),
+            strategy_options=self.strategy_options | declared(self.parts, "implied_options"),
         )
 
     def __getattr__(self, name: str) -> Any:

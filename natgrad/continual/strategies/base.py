@@ -133,6 +133,7 @@ class Strategy:
     Attributes:
         hyperparameters: The defaults of the strategy's own numbers. They reach the hooks in `values`.
         method_options: The strategy's other keywords of `Method`, by name. They are not swept.
+        implied_options: The values that it imposes on the options of other strategies.
         strength: The default of the method's `strength`, if the strategy takes one.
         masks_unseen: Whether a method with this strategy masks the classes still to come by default.
         method: The `Method`, with each option as an attribute.
@@ -141,6 +142,7 @@ class Strategy:
 
     hyperparameters: ClassVar[dict[str, float]] = {}
     method_options: ClassVar[dict[str, Option]] = {}
+    implied_options: ClassVar[dict[str, Any]] = {}
     strength: ClassVar[float | None] = None
     masks_unseen: ClassVar[bool] = False
 

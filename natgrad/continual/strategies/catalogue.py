@@ -60,7 +60,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def declared(parts: Any, attribute: str) -> dict[str, Any]:
-    """The "method_options" or the "hyperparameters" of `parts` and their bases. The first part's prevail."""
+    """A dictionary such as "method_options", over `parts` and their bases. The first part's prevail."""
     classes = [base for part in reversed(parts) for base in reversed(part.__mro__)]
     return {name: value for base in classes for name, value in vars(base).get(attribute, {}).items()}
 

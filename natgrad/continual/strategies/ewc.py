@@ -51,7 +51,7 @@ class DiagonalEWC(Quadratic):
             ]
             model, matrix = self._whitened_features, whitening(np.concatenate(parts))
             batches = (batch._replace(targets=None, context=(batch.context, matrix)) for batch in batches)
-        estimator = self.method.estimator if self.method.head == "linear" else "sampled"
+        estimator = self.method.estimator
         return natgrad.fisher(
             model, state.params, batches, structure=self.structure, estimator=estimator, key=task.key
         )

@@ -40,6 +40,7 @@ class ExactHead(Strategy):
             flag=lambda method: method.head == "ridge",
         ),
     }
+    implied_options: ClassVar = {"estimator": "sampled"}  # the exact Fisher takes a pass for each feature
 
     @classmethod
     def check_method(cls, method: Any) -> None:
