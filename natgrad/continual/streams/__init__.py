@@ -8,5 +8,3 @@ from natgrad.continual.streams.stream import Stream, Tasks
 from natgrad.continual.streams.views import TaskView, augment, padded, shown, targets_of
 
 __all__ = ["Stream", "Task", "TaskView", "Tasks", "augment", "padded", "shown", "targets_of"]
-
-View = TaskView  # until its users have moved
