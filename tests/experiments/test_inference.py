@@ -27,7 +27,10 @@ def blobs(seed):
 def test_laplace(tmp_path):
     options = {"hidden": (), "steps": 200, "held_out": 100, "seeds": 1, "priors": (1.0,)}
     (run,) = laplace.study(blobs(0), blobs(1)[1][0], tmp_path, **options)
-    assert all(0.3 < scores["accuracy"] <= 1 and scores["loss"] > 0 for scores in run["methods"].values())
+    alone, evidence = (run["methods"][name] for name in ("The network alone", "All layers, evidence"))
+    assert all(scores["accuracy"] > 0.9 for scores in run["methods"].values())
+    assert evidence["loss"] > alone["loss"]  # every answer is right, so doubt can only raise it
+    assert evidence["auroc"] > 0.7
     assert (tmp_path / "laplace.png").exists()
 
 
