@@ -2,6 +2,7 @@
 
 Each experiment trains in a folder of its own under --runs, and never repeats a run that the folder holds.
 So it can be interrupted, run for a few methods at a time, and run again with more seeds or a wider grid.
+A published row that the folder lacks is kept, if it has the same settings and data.
 Where the best rate or strength lies at an edge of its grid, the grid grows on that side.
 """
 
@@ -119,17 +120,38 @@ def _with_values(method: Method, values: dict[str, tuple[float, ...]]) -> Method
 
 def _publish(record: Record, experiment: Experiment, name: str, flags: argparse.Namespace) -> None:
     """The methods that the experiment lists, in its order. Files keep their names, and not their folders."""
-    done, out = {method.name: method for method in record.methods}, flags.runs / name
-    record.methods = [done[method.name] for method in experiment.methods if method.name in done]
-    listed = {method.name for method in record.methods}
-    record.runs = [run for run in record.runs if run.method in listed]
     files = {key: getattr(record.settings, key) for key in ("data", "test_data", "backbone")}
     names: dict[str, Any] = {key: Path(x).name for key, x in files.items() if x and Path(x).exists()}
     record.settings = dataclasses.replace(record.settings, **names)
+    path, out = flags.results / f"{name}.json", flags.runs / name
+    sources = [read_record(path), record] if path.exists() else [record]
+    record = _gathered([each for each in sources if _protocol(each) == _protocol(record)], experiment)
     plot(record, out)
     flags.results.mkdir(parents=True, exist_ok=True)
-    write_record(record, flags.results / f"{name}.json")
+    write_record(record, path)
     for file in (out / "table.md", out / f"{experiment.figure}.png"):
         if file.exists():  # there is no figure if every run diverged
             shutil.copyfile(file, flags.results / f"{name}{file.suffix}")
     print((out / "table.md").read_text("utf-8"))
+
+
+def _protocol(record: Record) -> tuple[Any, ...]:
+    return record.settings, record.checksum, record.backbone, record.seeds
+
+
+def _gathered(records: list[Record], experiment: Experiment) -> Record:
+    """Each of the experiment's methods, from the last of `records` that has it."""
+    found = {method.name: (method, record) for record in records for method in record.methods}
+    rows = {method.name: found[method.name] for method in experiment.methods if method.name in found}
+
+    def by_method(field: str) -> dict[str, Any]:
+        entries = {name: getattr(record, field).get(name) for name, (_, record) in rows.items()}
+        return {name: entry for name, entry in entries.items() if entry is not None}
+
+    return dataclasses.replace(
+        records[-1],
+        methods=[method for method, _ in rows.values()],
+        runs=[run for name, (_, record) in rows.items() for run in record.runs if run.method == name],
+        outdated=[name for name, (_, record) in rows.items() if name in record.outdated],
+        **{field: by_method(field) for field in ("identities", "chosen", "warnings")},
+    )
