@@ -1,17 +1,18 @@
 """Fisher information for any JAX model, and what follows from it."""
 
-from natgrad import inference, likelihoods, operators
+from natgrad import inference, likelihoods, operators, pretrained
 from natgrad.estimation.fisher import fisher
 from natgrad.estimation.plan import explain
 from natgrad.ewc import EWC
 from natgrad.inference import fisher_scoring, fit_temperature, posterior
 from natgrad.inference.influence import influence, self_influence
 from natgrad.inference.merging import merge
+from natgrad.migrations.states import upgrade_state
 from natgrad.model import Batch, Composite, Model, kl
 from natgrad.optimizer.kfac import kfac
+from natgrad.optimizer.natural_gradient import natural_gradient, scale_by_fisher
 from natgrad.optimizer.proximal import proximal
 from natgrad.optimizer.state import diagnostics
-from natgrad.optimizer.natural_gradient import natural_gradient, scale_by_fisher
 from natgrad.storage import load, save
 
 __all__ = [
@@ -34,8 +35,10 @@ __all__ = [
     "natural_gradient",
     "operators",
     "posterior",
+    "pretrained",
     "proximal",
     "save",
     "scale_by_fisher",
     "self_influence",
+    "upgrade_state",
 ]

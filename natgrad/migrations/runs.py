@@ -11,13 +11,15 @@ import jax
 import numpy as np
 from flax import serialization
 
-from natgrad.ewc import EWC, zero_of_version_1
+from natgrad.checks import PyTree
+from natgrad.estimation.in_step import BatchFisher
+from natgrad.ewc import EWC
 from natgrad.files import Arrays, from_numpy
-from natgrad.model import Batch, Model
+from natgrad.migrations import states
+from natgrad.model import Batch, Model, as_data
 from natgrad.operators import EigenKronecker, Kronecker
 
 _FIRST_LINES = {b"natgrad checkpoint 1\n": 1, b"natgrad checkpoint 2\n": 2}
-_STRUCTURES = {Kronecker: "kfac", EigenKronecker: "ekfac"}
 
 
 def weights_checksum_1(header: str, arrays: Arrays) -> str:
@@ -53,17 +55,36 @@ def read_checkpoint(path: Path) -> OldCheckpoint | None:
 
 def upgraded_leaves(old: OldCheckpoint, like: Any, model: Model, batch: Callable[[], Batch]) -> list[Any]:
     """The arrays of `old` as the leaves of today's run state, whose structure is that of `like`."""
+    arrays = iter(old.leaves)
+    leaves, memory = states.upgraded_leaves(arrays, like._replace(memory={})), list(arrays)
     zeros = like.memory.get("penalty")
-    if not (old.version == 1 and zeros and (structure := _STRUCTURES.get(type(zeros[0].fisher)))):
-        return old.leaves
-    # Version 1 gave a sliced, stacked or scaled weight its diagonal, where it now has a Kronecker block.
-    zero = zero_of_version_1(model, like.params, batch(), structure)
-    leaves, layout = jax.tree.flatten(like.remember(penalty=(zero,) * len(zeros)))
-    if zero.fisher.blocks == zeros[0].fisher.blocks or len(leaves) != len(old.leaves):  # type: ignore[attr-defined]
-        return old.leaves
-    state = jax.tree.unflatten(layout, map(from_numpy, old.leaves, leaves))
-    return jax.tree.leaves(state.remember(penalty=tuple(map(_in_blocks_of, zeros, state.memory["penalty"]))))
+    if old.version > 1 or not zeros or not isinstance(zeros[0].fisher, Kronecker | EigenKronecker):
+        return leaves + memory
+    zero = _in_blocks_of_version_1(zeros[0], model, like.params, batch())
+    wanted, structure = jax.tree.flatten(like.memory | {"penalty": (zero,) * len(zeros)})
+    if zero.fisher.blocks == zeros[0].fisher.blocks or len(wanted) != len(memory):  # type: ignore[attr-defined]
+        return leaves + memory
+    stored = jax.tree.unflatten(structure, map(from_numpy, memory, wanted))
+    terms = (
+        dataclasses.replace(zero.consolidate(term.fisher, term.anchor), strength=term.strength)
+        for zero, term in zip(zeros, stored["penalty"], strict=True)
+    )
+    return leaves + jax.tree.leaves(stored | {"penalty": tuple(terms)})
 
 
-def _in_blocks_of(zero: EWC, term: EWC) -> EWC:
-    return dataclasses.replace(zero.consolidate(term.fisher, term.anchor), strength=term.strength)
+def _in_blocks_of_version_1(zero: Any, model: Model, params: PyTree, batch: Batch) -> EWC:
+    """The penalty `zero` with a diagonal for each weight that is sliced, stacked or scaled."""
+    derived: set[int] = set()
+
+    def find(params: PyTree, data: Any) -> None:
+        layers = BatchFisher(model, params, data).layers
+        derived.update(layer.block.weight for layer in layers if any(s.view.derived for s in layer.sites))
+
+    jax.eval_shape(find, params, as_data(model, batch))
+    fisher = zero.fisher
+    kept = {b: part for b, part in zip(fisher.blocks, fisher.parts, strict=True) if b.weight not in derived}
+    taken = {leaf for block in kept for leaf in block.leaves}
+    rest = tuple(None if i in taken else leaf for i, leaf in enumerate(jax.tree.leaves(params)))
+    return dataclasses.replace(
+        zero, fisher=dataclasses.replace(fisher, blocks=tuple(kept), parts=tuple(kept.values()), rest=rest)
+    )

@@ -1,6 +1,6 @@
 """The model and the runs behind the files in this folder, which has one folder for each release.
 
-The model's sliced weight has no Kronecker block in fd3a575's files, nor in version 1 of natural_gradient's state.
+The sliced weight has no Kronecker block in fd3a575's files, nor in version 1 of natural_gradient's state.
 """
 
 import jax

@@ -49,13 +49,14 @@ class StatefulNetwork(NamedTuple):
 class BoundNetwork(NamedTuple):
     """The one form that networks of every library take: a `StatefulNetwork` bound to its inputs' shape.
 
-    So `init` needs only a key. `weights` says that they came with the network, the same for every seed.
+    So `init` needs only a key. `weights` is a digest of the weights if they came with the network, and so
+    are the same for every seed.
     """
 
     init: Callable[[jax.Array], tuple[PyTree, PyTree]]
     apply: Callable[..., Any]
     features: Callable[..., Any] | None = None
-    weights: bool = False
+    weights: str = ""
 
 
 class NetworkState(NamedTuple):
@@ -68,6 +69,9 @@ class NetworkState(NamedTuple):
 
     own: PyTree
     frozen: dict[str, jax.Array]
+
+
+Adapter = BoundNetwork
 
 
 def switches(function: Callable[..., Any], training: bool) -> dict[str, Any]:

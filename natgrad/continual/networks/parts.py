@@ -1,0 +1,1 @@
+from natgrad.continual.networks.network import NetworkState  # noqa: F401
