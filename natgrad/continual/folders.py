@@ -15,7 +15,6 @@ from natgrad.continual.checkpoints import checkpoint_path, checkpoints_of
 from natgrad.continual.methods import CODE, Method, axes, from_python
 from natgrad.continual.records import Record, as_json, read_record, write_record
 from natgrad.continual.reports.plots import FIGURES
-from natgrad.continual.strategies.unseen import MaskUnseen
 from natgrad.continual.streams import Stream, Task
 from natgrad.continual.streams.sources import with_integer_inputs
 
@@ -157,10 +156,12 @@ def _protocol_changes(old: Record, new: Record) -> list[str]:
     now, earlier = next(iter(new.identities.values())), old.identities.values()
     # Where there is no digest to compare, as after an upgrade of JAX, the source has to be the same.
     networks = [each.network == now.network for each in earlier if each.software == now.software]
-    metrics = [each.metrics == now.metrics for each in earlier]
     if not all(networks or [_same_source(old.network, new.network)]):
         changes.append("the network has changed")
-    if not all(metrics or [_same_source(old.metrics[name], new.metrics[name]) for name in new.metrics]):
+    metrics = [each.metrics == now.metrics for each in earlier if each.metrics and now.metrics]
+    same_sources = all(_same_source(old.metrics[name], label) for name, label in new.metrics.items())
+    repeated = old.identities.keys() & new.identities.keys()  # a repeated run shows whether it matters
+    if not (repeated or any(metrics or [same_sources])):
         changes.append("a metric has changed")
     return changes
 
@@ -169,18 +170,11 @@ def _option_changes(stored: Method, method: Method) -> list[str]:
     """How the keywords of two methods differ. A grid may grow, and a user's code is compared apart."""
 
     def options(method: Method) -> dict[str, Any]:
-        keywords = as_json(method) | {"mask_unseen": MaskUnseen in method.parts}
-        if method.head != "linear":  # which implies the estimator
-            keywords.pop("estimator", None)
+        keywords = as_json(method)
         own = {name: "your own" for name in CODE if from_python(keywords[name])}
         return keywords.pop("hyperparameters") | keywords | own
 
     before, after = options(stored), options(method)
-    if "your own" in (
-        before["strategy"],
-        after["strategy"],
-    ):  # its class sets defaults, and shows in the step
-        del before["mask_unseen"], after["mask_unseen"]
     wider = {
         k: before[k] for k, axis in axes(method).items() if before.get(k) and set(before[k]) <= set(axis)
     }
@@ -203,22 +197,25 @@ def _same_source(stored: Any, label: Any) -> bool:
 def _computes_the_same(method: Method, stored: Method, old: Record, new: Record, repeats: Repeats) -> bool:
     """Whether the runs of `stored` are those of `method`. If the user's code may be why not, it raises."""
     before, now = old.identities.get(method.name), new.identities[method.name]
-    if before and (before.software, before.step, before.code) == (now.software, now.step, now.code):
+    readable = bool(now.code and now.metrics)
+    if before and readable and dataclasses.replace(before, backend=now.backend) == now:
         return True
     labels = [[as_json(each)[name] for name in CODE] for each in (stored, method)]
-    if before and (before.software, before.backend) == (now.software, now.backend):
-        # Code that cannot be traced may differ in ways that change nothing, as in a comment or a log.
-        if before.step == now.step and method.name not in old.outdated and repeats(method, old):
+    own_code, outdated = any(map(from_python, labels[1])), method.name in old.outdated
+    same_software = before and (before.software, before.backend) == (now.software, now.backend)
+    if before and same_software and (own_code or new.network or new.metrics):
+        # Code that is not traced may differ in ways that change nothing, as in a comment or a log.
+        if before.step == now.step and not outdated and repeats(method, old):
             return True
-    elif method.name in old.outdated:
+    elif outdated:
         if all(map(_same_source, *labels)):
             return False
     elif repeats(method, old):
         return True
-    elif not any(map(from_python, labels[1])) or (before and before.code == now.code):
+    elif not own_code or (before and readable and before.code == now.code):
         return False
     raise FileExistsError(
-        f"The folder holds results of another {method.name!r}: its code, or a value that it reads, has "
+        f"The folder holds results of another {method.name!r}: your code, or a value that it reads, has "
         f"changed. {_WAY_OUT}"
     )
 

@@ -10,7 +10,6 @@ import re
 import sys
 import tokenize
 import types
-import uuid
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -54,12 +53,12 @@ def code_digest(code: Any) -> str:
     """A digest of a user's functions and classes: their source, and every value that they refer to.
 
     This is for code that cannot be traced, as hooks that use NumPy. Where some of it has no source, or refers
-    to an object that cannot be read, the digest equals no other.
+    to an object that cannot be read, the digest is empty.
     """
     try:
         _CodePickler(content := io.BytesIO()).dump(code)
     except Exception:  # an object may refuse to be pickled with any error
-        return uuid.uuid4().hex[:16]
+        return ""
     return hashlib.sha256(content.getbuffer()).hexdigest()[:16]
 
 

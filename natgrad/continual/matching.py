@@ -1,6 +1,5 @@
 """Whether stored runs are those of the method at hand: by its identity, or else by repeating one of them."""
 
-import functools
 from typing import Any
 
 import jax
@@ -17,7 +16,6 @@ from natgrad.files import to_numpy
 from natgrad.tracing.digest import digest as traced_digest
 
 _TOLERANCE = 2e-4  # a record rounds its losses to five digits
-_METRIC_ROWS = 256
 
 
 def identity_of(trainer: Trainer, shared: Shared, pool: Any) -> Identity:
@@ -32,29 +30,18 @@ def identity_of(trainer: Trainer, shared: Shared, pool: Any) -> Identity:
         traces.append(traced_digest(learner.network.features, *learner.shapes, learner.example))  # type: ignore[arg-type]
     return Identity(
         step=digest(traces),
-        code=code_digest([*(getattr(method, name) for name in CODE), sorted(shared.metrics.items())]),
+        code=code_digest([getattr(method, name) for name in CODE]),
         network=_network_digest(learner) if shared.encoding.own_network else "",
-        metrics=_metrics_digest(shared),
+        metrics=code_digest(sorted(shared.metrics.items())),
         software=software_digest(),
         backend=jax.default_backend(),
     )
 
 
-@functools.lru_cache(maxsize=1)  # methods share their learner
 def _network_digest(learner: Learner) -> str:
     network, key = learner.network, jax.random.key(0)
     calls = [traced_digest(network.apply, *learner.shapes, learner.example, k) for k in (None, key)]
     return digest([traced_digest(network.init, key), *calls])
-
-
-def _metrics_digest(shared: Shared) -> str:
-    """The metrics by their values on made-up outputs, from unsure to confident ones."""
-    rng, shape = np.random.RandomState(0), (_METRIC_ROWS, shared.stream.width)
-    outputs = np.float32(rng.normal(size=shape) * rng.uniform(0, 10, (_METRIC_ROWS, 1)))
-    targets = rng.normal(size=shape) if shared.stream.regression else np.arange(_METRIC_ROWS) % shape[1]
-    with np.errstate(all="ignore"):
-        values = {name: np.asarray(f(outputs, targets), float).ravel() for name, f in shared.metrics.items()}
-    return digest({name: [f"{x:.4g}" for x in value] for name, value in values.items()})
 
 
 def repeats(trainer: Trainer, record: Record, shared: Shared, pool: Any) -> bool:

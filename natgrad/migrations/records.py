@@ -39,9 +39,5 @@ def folder_digest(settings: dict[str, Any], *methods: dict[str, Any]) -> str:
 
     It is that of version 2 for every method that existed then, so that the same command finds its folder.
     """
-
-    def as_version_2(method: dict[str, Any]) -> dict[str, Any]:
-        method = method | {"estimator": "sampled"} if "head" in method else method
-        return {name: method[name] for name in _KEYWORDS if name in method} | method
-
-    return hashlib.sha256(json.dumps([settings, *map(as_version_2, methods)]).encode()).hexdigest()[:6]
+    ordered = [{name: method[name] for name in _KEYWORDS if name in method} | method for method in methods]
+    return hashlib.sha256(json.dumps([settings, *ordered]).encode()).hexdigest()[:6]

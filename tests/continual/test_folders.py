@@ -166,6 +166,16 @@ def test_a_run_stops_if_a_global_that_its_code_reads_has_changed(tmp_path, monke
     assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
 
 
+def test_no_other_method_joins_a_folder_under_a_network_or_a_metric_that_has_changed(tmp_path, monkeypatch):
+    own = {"network": scaled_network, "metrics": {"top": lambda outputs, _: scale() * outputs.max()}}
+    for name, value in own.items():
+        monkeypatch.setitem(CONFIG, "scale", 1.0)
+        go(["sgd"], out=tmp_path / name, **{name: value})
+        monkeypatch.setitem(CONFIG, "scale", 0.5)
+        with pytest.raises(FileExistsError, match=f"{name.removesuffix('s')} has changed"):
+            go(["adam"], out=tmp_path / name, **{name: value})
+
+
 class Scaled:
     def __init__(self, factor):
         self.factor = factor

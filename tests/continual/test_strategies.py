@@ -85,6 +85,16 @@ def test_only_replay_masks_by_default():
         Method("adam", joint=True, mask_unseen=True)
 
 
+def test_a_users_strategy_can_make_masking_its_default():
+    class Masking(Strategy):
+        masks_unseen = True
+
+    methods = [Method("sgd", strategy=Masking, name=str(mask), mask_unseen=mask) for mask in (None, False)]
+    found = models(methods, CLASS, tasks=SPLIT)[1]
+    assert not found["None"][0].params[:, 2:].any()
+    assert found["False"][0].params[:, 2:].all()
+
+
 def test_synaptic_intelligence():
     w, anchor, importance = np.zeros((3, 4, 3))
     for x, y in training_rows():
