@@ -32,11 +32,20 @@ class DampingRule(NamedTuple):
     initial: float
     period: int  # steps between adjustments, each of which costs a forward pass
     floor: float
-    unitless_floor: float  # the Fisher of logits vanishes as they fit, and noise would then steer the step
 
 
-EXACT = DampingRule(initial=1.0, period=1, floor=1e-15, unitless_floor=1e-15)
-APPROXIMATE = DampingRule(initial=0.1, period=5, floor=1e-3, unitless_floor=1e-2)
+EXACT = DampingRule(initial=1.0, period=1, floor=1e-15)
+APPROXIMATE = DampingRule(initial=0.1, period=5, floor=1e-3)
+
+
+def floor_of(rule: DampingRule, problem: Problem) -> float:
+    """The least automatic damping.
+
+    The Fisher of unitless outputs vanishes as the model fits, and a batch's noise then steers the step, the
+    more so the more parameters there are. So for n of them an approximate direction keeps 0.01·n/(n + 10⁴).
+    """
+    n = problem.space.size
+    return max(rule.floor, 0.01 * n / (n + 1e4)) if problem.unitless and rule is not EXACT else rule.floor
 
 
 def unit_of(problem: Problem) -> Array:

@@ -164,7 +164,7 @@ def _propose(
         departure = when(measured, lambda _: loss_departure(), departure)
     elif measure:
         departure = loss_departure()
-    floor = jnp.asarray(rule.unitless_floor if problem.unitless else rule.floor, problem.dtype)
+    floor = jnp.asarray(damping.floor_of(rule, problem), problem.dtype)
     has_fisher = problem.fisher.has_weight
     return (
         step,

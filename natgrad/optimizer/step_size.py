@@ -29,7 +29,7 @@ from natgrad.optimizer.problem import Problem, summed
 from natgrad.sharding import placed_like
 
 _OUTPUT_CAP = 0.5  # the largest root-mean-square change of unitless outputs in one step
-_SPREAD_CAP = 0.3  # the same as a share of their spread, where that allows more
+_SPREAD_CAP = 0.1  # the same as a share of their spread, where that allows more
 _MOMENTUM_COST = 1 / 3  # the share of m's reduction that a raised momentum may give up
 _MOMENTUM_RAMP = (30, 90)  # the steps over which that share rises from 0: the first directions change fast
 _MAX_MOMENTUM = 0.9  # that it is raised to

@@ -15,7 +15,7 @@ from flax import serialization
 from sklearn.datasets import load_digits
 
 import natgrad
-from natgrad.likelihoods import Categorical, Gaussian
+from natgrad.likelihoods import Bernoulli, Categorical, Gaussian
 from tests.training import MODEL, problem, stepper, train
 from tests.zoo import ZOO
 
@@ -206,3 +206,14 @@ def test_online_ewc_over_200_tasks_and_100_000_steps_stays_finite_and_compiles_o
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(carry))
     assert (len(traces), carry[1].step, natgrad.diagnostics(carry[1]).skipped) == (1, 100_000, 0)
     assert live[-1] <= live[1]
+
+
+@pytest.mark.slow
+def test_a_small_ill_conditioned_logistic_regression_converges_to_rounding_error():
+    rng = np.random.default_rng(0)
+    white, rotation = rng.normal(size=(200, 16)), np.linalg.qr(rng.normal(size=(16, 16)))[0]
+    y = rng.logistic(size=200) < white @ rng.normal(size=16) / 2
+    batch = np.float32(white * np.geomspace(1, 0.03, 16) @ rotation), np.float32(y)
+    model = natgrad.Model(lambda w, x: x @ w, Bernoulli())
+    w = train(model, natgrad.natural_gradient(model, batch), jnp.zeros(16), batch, 150)[0]
+    assert jnp.linalg.norm(jax.grad(model.loss)(w, batch)) < 1e-6
