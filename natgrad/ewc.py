@@ -15,7 +15,7 @@ from natgrad.estimation.plan import MAX_FACTOR_SIZE
 from natgrad.likelihoods import Gaussian
 from natgrad.model import Batch, Data, Model, Objective, as_data, rebuilt
 from natgrad.operators import Operator
-from natgrad.operators.base import pytree
+from natgrad.operators.pytrees import pytree
 from natgrad.operators.space import Leaves, grown
 
 GROW = "If a head was added or widened, call penalty = penalty.grow(params) first."

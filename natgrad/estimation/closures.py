@@ -24,7 +24,7 @@ def retraced(model: Objective, params: PyTree, data: Any) -> Any:
     if isinstance(model, Composite):
         return Composite({name: retraced(term, params, data[name]) for name, term in model.terms.items()})
     function = functools.partial(auto_sharded, functools.partial(_all_that_is_read, model))
-    return _with_digest(model, digest(function, params, shapes_of(data)))
+    return replace(model, apply=_Digested(model, digest(function, params, shapes_of(data))))
 
 
 def _all_that_is_read(model: Model, params: PyTree, batch: Batch) -> list[Any]:
@@ -52,8 +52,3 @@ class _Digested:
 
     def __call__(self, *args: Any) -> Any:
         return self.model.apply(*args)
-
-
-@functools.lru_cache(maxsize=64)  # a model whose likelihood holds arrays is equal only to itself
-def _with_digest(model: Model, digest: str) -> Model:
-    return replace(model, apply=_Digested(model, digest))

@@ -24,7 +24,7 @@ from natgrad.estimation.estimators import ESTIMATORS, part_key
 from natgrad.estimation.examples import PerExample
 from natgrad.estimation.implicit import implicit
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
-from natgrad.estimation.reading import NO_WEIGHT, NOT_FINITE, Item, Request, read
+from natgrad.estimation.reading import NO_WEIGHT, NOT_FINITE, CheckedRows, Request, read
 from natgrad.estimation.structures import Sums, batch_sums, operator_of
 from natgrad.model import Data, Objective, masked
 from natgrad.operators import Operator
@@ -87,7 +87,7 @@ def fisher(
             'structure="ekfac" reads the data twice, which an iterator cannot be. Pass a list of batches.'
         )
     kfac = _explicit(request._replace(structure="kfac"), model, params, data, key)
-    ekfac = _explicit(request, model, params, data, key, _bases(kfac))
+    ekfac = _explicit(request, model, params, data, key, _eigenvectors(kfac))
     changed = ~jnp.isclose(kfac.count, ekfac.count, rtol=_COUNT_TOLERANCE)
     return guard(ekfac, {'structure="ekfac" reads the data twice, but got other data. Pass a list.': changed})
 
@@ -95,6 +95,7 @@ def fisher(
 def _explicit(
     request: Request, model: Objective, params: PyTree, data: Any, key: Array | None, bases: Any = ()
 ) -> Operator:
+    """Read the data once, add up its sums, and divide them by Σ w."""
     sums = None
     for items in read(request, model, params, data):
         more = _sums(request, params, items, key, bases)
@@ -110,8 +111,12 @@ def _explicit(
 
 @functools.partial(jax.jit, static_argnums=0)
 @precise
-def _sums(request: Request, params: PyTree, items: tuple[Item, ...], key: Any, bases: Any) -> list[Sums]:
-    def compute(params: PyTree, items: tuple[Item, ...], key: Any, bases: Any) -> list[Sums]:
+def _sums(
+    request: Request, params: PyTree, items: tuple[CheckedRows, ...], key: Any, bases: Any
+) -> list[Sums]:
+    """The sums over some rows, for each part of the objective."""
+
+    def compute(params: PyTree, items: tuple[CheckedRows, ...], key: Any, bases: Any) -> list[Sums]:
         parts, result = [PerExample(item.model, params, item.batch) for item in items], []
         dense, limit = request.structure == "dense", request.max_factor_size
         layers = [[]] * len(parts) if dense else find_layers(parts, limit, strict=request.strict).by_part
@@ -134,6 +139,7 @@ def _sums(request: Request, params: PyTree, items: tuple[Item, ...], key: Any, b
 
 
 def _counted(sums: Sums, validity: Array) -> Sums:
+    """Zeros for a batch of padding, whatever it holds, and NaN for one with a fault."""
     return jax.tree.map(lambda x: validity.astype(x.dtype) * jnp.where(sums.count == 0, 0, x), sums)
 
 
@@ -148,6 +154,7 @@ def _add(sums: list[Sums], more: list[Sums]) -> list[Sums]:
 
 @jax.jit
 def _finish(sums: list[Sums], bases: Any) -> tuple[Operator, Array, Array]:
+    """The operator, whether it has no weight, and whether it is finite. A bad one is all NaN."""
     operator = operator_of(sums, bases)
     empty, finite = operator.count == 0, all_finite(operator)
     return jax.tree.map(lambda x: jnp.where(finite & ~empty, x, jnp.nan), operator), empty, finite
@@ -155,5 +162,6 @@ def _finish(sums: list[Sums], bases: Any) -> tuple[Operator, Array, Array]:
 
 @jax.jit
 @precise
-def _bases(kfac: Any) -> Any:
+def _eigenvectors(kfac: Any) -> Any:
+    """The eigenvectors of each block's A and G."""
     return tuple((eigen(a)[1], eigen(g)[1]) for a, g in kfac.parts)

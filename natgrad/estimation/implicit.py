@@ -14,7 +14,7 @@ from natgrad.estimation.chunks import default_chunk_size, over_chunks
 from natgrad.estimation.estimators import cotangents, output_product, part_key
 from natgrad.estimation.examples import PerExample, WholeBatch
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
-from natgrad.estimation.reading import NO_WEIGHT, NOT_FINITE, Item
+from natgrad.estimation.reading import NO_WEIGHT, NOT_FINITE, CheckedRows
 from natgrad.estimation.structures import batch_sums
 from natgrad.model import (
     Batch,
@@ -127,7 +127,7 @@ class Implicit(Operator):
 
 def implicit(
     params: PyTree,
-    stream: Iterator[tuple[Item, ...]],
+    stream: Iterator[tuple[CheckedRows, ...]],
     estimator: str,
     chunk_size: int | None,
     key: Array | None,
@@ -150,7 +150,7 @@ def implicit(
     return Implicit(space, count, estimator, chunk_size, params, tuple(stacks), scale, roots)
 
 
-def _kept(item: Item, params: PyTree) -> Item:
+def _kept(item: CheckedRows, params: PyTree) -> CheckedRows:
     batch = map_rows(jnp.array, masked(item.batch, separate=True))
     return item._replace(model=_recorded.eval_shape(item.model, params, batch), batch=batch)
 
@@ -173,9 +173,9 @@ def _recorded(model: Model, params: PyTree, batch: Batch) -> Model:
     return result
 
 
-def _stacked(items: Sequence[Item], key: Array | None, share: Array) -> Iterator[BatchStack]:
+def _stacked(items: Sequence[CheckedRows], key: Array | None, share: Array) -> Iterator[BatchStack]:
     """Stack the batches that have one model, the same shapes, and the very same context."""
-    stacks: dict[tuple, list[Item]] = {}
+    stacks: dict[tuple, list[CheckedRows]] = {}
     for item in items:
         shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves(item.batch[:3]))
         contexts = tuple(map(id, jax.tree.leaves(item.batch.context)))

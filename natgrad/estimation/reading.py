@@ -44,7 +44,7 @@ class Request(NamedTuple):
         return self.structure in ("dense", "implicit") and self.estimator == "exact"
 
 
-class Item(NamedTuple):
+class CheckedRows(NamedTuple):
     """Rows of one part of the objective, whose examples are separate."""
 
     model: Model
@@ -53,8 +53,8 @@ class Item(NamedTuple):
     validity: Array  # 1; NaN for a fault that a trace kept from raising; 0 where the part has no rows left
 
 
-def read(request: Request, model: Objective, params: PyTree, data: Any) -> Iterator[tuple[Item, ...]]:
-    """The data, checked, in pieces that each have an item for every part of the objective."""
+def read(request: Request, model: Objective, params: PyTree, data: Any) -> Iterator[tuple[CheckedRows, ...]]:
+    """The data, checked, in pieces that each have rows for every part of the objective."""
     readers: dict[str, _Reader] = {}
     for current, batch in retraced_batches(model, params, data):
         each = []
@@ -77,7 +77,7 @@ class _Reader:
         self.request, self.audit = request, audit
         self.first_row, self.most_rows, self.coupled = 0, 0, False
 
-    def items(self, part: Part) -> list[Item]:
+    def items(self, part: Part) -> list[CheckedRows]:
         request, params, (name, model, batch) = self.request, self.audit.params, part
         if request.estimator == "empirical" and batch.targets is None:
             raise ValueError(f'estimator="empirical" needs targets{name}: pass Batch(inputs, targets).')
@@ -88,10 +88,10 @@ class _Reader:
         hidden = None in map(known, coupling.values()) and not self.audit.survey(batch).proven
         if request.takes_whole_batches and (self.coupled or hidden):
             whole, _, example = as_one_example(model, params, batch)
-            return [Item(whole, example, self.first_row, guard(jnp.float32(1), faults))]
+            return [CheckedRows(whole, example, self.first_row, guard(jnp.float32(1), faults))]
         validity, items = guard(jnp.float32(1), faults | coupling), []
         for slab in slabs(batch):
-            items.append(Item(model, slab, self.first_row, validity))
+            items.append(CheckedRows(model, slab, self.first_row, validity))
             self.first_row += row_count(slab)
         return items
 

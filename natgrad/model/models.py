@@ -54,15 +54,16 @@ class Model:
             )
 
     def __hash__(self) -> int:
-        try:
-            return hash((self.apply, *heads_of(self)[0], self.has_aux))
-        except TypeError:  # a module that holds arrays
-            return id(self)
+        return hash(self._identity())
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Model) or hash(self) != hash(other):
-            return False
-        return (self.apply, self.likelihood, self.has_aux) == (other.apply, other.likelihood, other.has_aux)
+        return isinstance(other, Model) and self._identity() == other._identity()
+
+    def _identity(self) -> tuple:
+        """What JAX tells models apart by. A module or a likelihood that holds arrays equals only itself."""
+        heads, structure = heads_of(self)
+        likelihoods = (x if _is_hashable(x) else id(x) for _, x in heads)
+        return self.apply if _is_hashable(self.apply) else id(self), *likelihoods, structure, self.has_aux
 
     def outputs(self, params: PyTree, batch: Batch | tuple) -> Any:
         """The model's outputs on a batch, in float32 at least, and without any `aux`."""
@@ -163,6 +164,14 @@ def head_batches(model: Model, batch: Batch) -> Iterator[Batch]:
     structure = heads_of(model)[1]
     fields = ([None] * structure.num_leaves if x is None else structure.flatten_up_to(x) for x in batch[1:3])
     return (batch._replace(targets=y, weights=w) for y, w in zip(*fields, strict=True))
+
+
+def _is_hashable(x: Any) -> bool:
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
 
 
 class _Evaluated(NamedTuple):

@@ -24,14 +24,8 @@ from natgrad.operators.pytrees import precise, pytree, static
 from natgrad.operators.space import Leaves, Space, inner, ravel
 from natgrad.sharding import auto_sharded
 
-__all__ = ["Operator", "Solver", "Sum", "precise", "pytree", "require_dense_room", "static"]
-
 Faults = dict[str, Array]
 SINGULAR = "F + damping·I is singular, or the vector is not finite. Pass a positive damping."
-_MAX_CG_STEPS = 10_000
-# Relative residuals, as powers of the rounding error.
-_CG_AIM = 0.8  # conjugate gradients stop a little above rounding, which they could not reach
-_CG_ACCEPT = 1 / 3  # the true residual drifts from the one that they track, by the condition number
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -192,19 +186,10 @@ class Operator(ABC):
         """The solution, and any faults of the solver."""
         target = ravel(v)
         target = target.astype(promoted(target.dtype, self.count.dtype))
-        eps, steps = float(jnp.finfo(self.count.dtype).eps), min(100 + 20 * len(target), _MAX_CG_STEPS)
-
-        def product(x: Array) -> Array:
-            return (self._flat_product(x) + damping * x).astype(x.dtype)
-
-        solve = functools.partial(iterative.conjugate_gradients, tolerance=eps**_CG_AIM, max_iterations=steps)
-        x = jax.lax.custom_linear_solve(product, target, solve, symmetric=True)  # which gives it a gradient
-        converged = iterative.relative_residual(product, x, target) <= eps**_CG_ACCEPT
-        message = (
-            "Conjugate gradients did not converge: F + damping·I is singular or too ill-conditioned for "
-            f"{self.count.dtype}. Raise the damping, or work in float64."
+        x, faults = iterative.solve(
+            lambda x: (self._flat_product(x) + damping * x).astype(x.dtype), target, self.count.dtype
         )
-        return self.space.unravel(x), {message: ~converged}
+        return self.space.unravel(x), faults
 
     def _largest(self, k: int) -> tuple[Array, Faults]:
         size, dtype, vectors = self.space.size, self.count.dtype, iterative.lanczos_vectors(k)

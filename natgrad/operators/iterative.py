@@ -1,5 +1,6 @@
 """Solves and eigenvalues of a symmetric matrix that is known only through its products."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,14 @@ from optax import tree
 from natgrad.checks import PyTree, Scalar
 
 Product = Callable[[Array], Array]
-_MAX_RESTARTS = 200
+_MAX_CG_STEPS, _MAX_RESTARTS = 10_000, 200
 _DEPTH = 8  # blocks of vectors between two restarts of Lanczos
 _SPARE = 2  # vectors beyond those asked for, which widen the gap that the last one converges by
-# Lanczos stops at this power of the rounding error, beside the largest eigenvalue. An eigenvalue's error goes
-# as the square of its residual.
-_LANCZOS_AIM = 0.6
+
+# Relative residuals, as powers of the rounding error.
+_CG_AIM = 0.8  # conjugate gradients stop a little above rounding, which they could not reach
+_CG_ACCEPT = 1 / 3  # the true residual drifts from the one that they track, by the condition number
+_LANCZOS_AIM = 0.6  # beside the largest eigenvalue; an eigenvalue's error goes as its square
 
 
 def conjugate_gradients(
@@ -53,6 +56,18 @@ def conjugate_gradients(
         unsolved, iterate, (jnp.int32(0), tree.zeros_like(b), b, z, tree.vdot(b, z))
     )
     return jax.tree.map(lambda x: scale.astype(x.dtype) * x, x)  # NaN, if the target holds any
+
+
+def solve(product: Product, target: Array, dtype: Any) -> tuple[Array, dict[str, Array]]:
+    """M⁻¹·b to the precision of M's `dtype`, and a fault if it was not found. It has a gradient."""
+    eps, steps = float(jnp.finfo(dtype).eps), min(100 + 20 * len(target), _MAX_CG_STEPS)
+    iterate = functools.partial(conjugate_gradients, tolerance=eps**_CG_AIM, max_iterations=steps)
+    x = jax.lax.custom_linear_solve(product, target, iterate, symmetric=True)
+    message = (
+        "Conjugate gradients did not converge: F + damping·I is singular or too ill-conditioned for "
+        f"{dtype}. Raise the damping, or work in float64."
+    )
+    return x, {message: ~(relative_residual(product, x, target) <= eps**_CG_ACCEPT)}
 
 
 def relative_residual(product: Callable[[PyTree], PyTree], x: PyTree, target: PyTree) -> Array:

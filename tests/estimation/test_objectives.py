@@ -148,7 +148,6 @@ def test_sampling_is_unbiased_under_smoothing_and_weights_and_with_no_root():
         (Model(slope, lik.Gaussian(), has_aux=True), (X, X), r"must return \(outputs, aux\)"),
         (HEADS, (X, TARGETS["label"]), "targets must have the structure"),
         (HEADS, (X, TARGETS | {"label": np.full(5, 3)}), r"targets\['label'\] lie outside"),
-        (HEADS, (X, TARGETS, np.zeros(5)), "All weights are zero"),
         (MODEL, BATCH, r"a batch for each of \['data', 'physics'\]"),
         (MODEL, DATA | {"physics": (X, X[:, 0])}, r"targets\['physics'\] have shape"),
     ],

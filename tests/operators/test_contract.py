@@ -64,7 +64,7 @@ def test_the_quadratic_form_has_derivatives_in_the_operator_and_a_hessian():
     np.testing.assert_allclose(flatten(product), 2 * flatten(fisher.matvec(V)), atol=1e-13)
 
 
-@pytest.mark.parametrize("structure", [*EXPLICIT, "sum"])
+@pytest.mark.parametrize("structure", [*EXPLICIT, "implicit", "sum"])
 def test_weights_scale_the_rows_and_columns_of_their_leaves(structure):
     fisher, weights = small.fisher(structure), {"head": 9.0, "scale": 0.0, "table": 4.0}
     root = np.repeat([3.0, 0.0, 2.0], [2 + 6, 3, 12])
@@ -82,7 +82,6 @@ def test_weights_scale_the_rows_and_columns_of_their_leaves(structure):
         ("dense", {"head": 1}, "shaped like params"),
         ("dense", {"head": 1, "scale": -1, "table": 1}, r"weight of params\['scale'\]"),
         ("dense", {"head": 1, "scale": np.ones(3), "table": 1}, r"weight of params\['scale'\]"),
-        ("implicit", 2, "weighted needs an explicit structure"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(structure, weights, message):
@@ -92,6 +91,21 @@ def test_weights_that_do_not_fit_are_refused(structure, weights, message):
 
 def test_counts_add_and_do_not_scale():
     assert (3.0 * sum([small.fisher("kfac"), small.fisher("dense")])).count == 24
+
+
+def test_a_sum_stays_known_as_one(tmp_path):
+    F = small.fisher("kfac")
+    natgrad.save(tmp_path / "F", F.merge(F))
+    total = natgrad.load(tmp_path / "F", like=V)
+    assert not (2 * F).is_sum and (F + F).is_sum
+    assert (2 * total).weighted(3).grow(small.params(classes=3)).diagonalized().is_sum
+
+
+def test_an_iterative_solve_has_a_gradient():
+    fisher = small.fisher("sum")
+    gradient = jax.grad(lambda v: fisher.solve(v, 0.1)["scale"][0])(V)
+    expected = np.linalg.inv(fisher.to_dense() + 0.1 * np.eye(23))[8]
+    np.testing.assert_allclose(flatten(gradient), expected, atol=1e-9)
 
 
 def test_a_vector_of_another_shape_is_never_broadcast():
