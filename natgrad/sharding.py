@@ -59,6 +59,3 @@ def divided(function: Callable[..., Array], mesh: Any, *stacks: Array) -> Array:
     padded = [jnp.pad(x, [(0, -count % mesh.size)] + [(0, 0)] * (x.ndim - 1), "edge") for x in stacks]
     spec = PartitionSpec(mesh.axis_names)
     return jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)(*padded)[:count]
-
-
-automatically = auto_sharded  # until its callers have moved

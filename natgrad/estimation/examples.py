@@ -138,9 +138,6 @@ class PerExample:
         )
         return outputs, lambda cotangent: Pulled(*pull(cotangent)), seen
 
-    def in_range(self, linear: Any, x: Array, *, by_row: bool) -> PyTree:  # until its callers have moved
-        return linear(x)
-
     def gradient_rows(self, gradients: dict[int, Array], size: int) -> Array:
         """Each example's gradient as a row, `[size, parameters]`, from a pullback with no layers."""
         dtype = working_dtype(self.leaves)
@@ -210,6 +207,3 @@ def separately(model: Model, params: PyTree, batch: Batch) -> PerExample | None:
         return None
     alike = examples.trace.output.shape == jax.eval_shape(model.outputs, params, batch).shape[1:]
     return examples if alike else None
-
-
-Examples = PerExample  # until its callers have moved

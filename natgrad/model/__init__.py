@@ -32,7 +32,6 @@ __all__ = [
     "data_faults",
     "expand",
     "information_weights",
-    "keep",
     "kl",
     "map_batches",
     "map_rows",
@@ -46,5 +45,3 @@ __all__ = [
     "weighted_mean",
     "zero_masked",
 ]
-
-keep = zero_masked  # until its callers have moved
