@@ -10,7 +10,6 @@ from jax import Array
 
 from natgrad.checks import PyTree, Scalar, require_choice, require_scalar
 from natgrad.estimation.fisher import fisher
-from natgrad.estimation.in_step import BatchFisher
 from natgrad.estimation.plan import MAX_FACTOR_SIZE
 from natgrad.likelihoods import Gaussian
 from natgrad.model import Batch, Data, Model, Objective, as_data, rebuilt
@@ -162,21 +161,6 @@ class PenaltySum(Penalty):
 @jax.jit
 def _merged(old: Operator, decay: Scalar, new: Operator) -> Operator:
     return (decay * old).merge(new)
-
-
-def zero_of_version_1(model: Objective, params: PyTree, batch: Data, structure: str) -> EWC:
-    """`EWC.zero` for "kfac" or "ekfac" as the runner's checkpoints of version 1 hold it.
-
-    There a sliced, stacked or scaled weight has a diagonal block. `consolidate` merges the two layouts.
-    """
-
-    def estimate(params: PyTree, data: Any) -> Operator:
-        kfac: Any = BatchFisher(model, params, data, derived=False).operator(
-            "kfac", "signs", jax.random.key(0)
-        )
-        return kfac.diagonalized() if structure == "ekfac" else kfac
-
-    return EWC(jax.tree.map(jnp.zeros_like, jax.eval_shape(estimate, params, as_data(model, batch))), params)
 
 
 def require_penalty(penalty: Any) -> Penalty:

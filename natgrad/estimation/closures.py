@@ -33,8 +33,8 @@ def _all_that_is_read(model: Model, params: PyTree, batch: Batch) -> list[Any]:
     results = list(outputs)
     for (name, part, own), f in zip(parts_of(model, batch), outputs, strict=True):
         likelihood = part.likelihood
-        data_faults(likelihood, f, own, name)  # which names a wrong shape before `log_prob` meets it
         if own.targets is not None:
+            data_faults(likelihood, f, own, name)  # which names a wrong shape before `log_prob` meets it
             results.append(likelihood.log_prob(f, own.targets))
         if likelihood.has_root:
             results.append(likelihood.root(f, f))

@@ -39,7 +39,7 @@ class TracedPart(NamedTuple):
 
 
 class BatchFisher:
-    """Any objective at `params`, on a batch from `as_data`. `derived` is as in `find_layers`.
+    """Any objective at `params`, on a batch from `as_data`.
 
     Attributes:
         parts: The objective's parts.
@@ -48,13 +48,7 @@ class BatchFisher:
     """
 
     def __init__(
-        self,
-        model: Objective,
-        params: PyTree,
-        data: Any,
-        max_factor_size: int = MAX_FACTOR_SIZE,
-        *,
-        derived: bool = True,
+        self, model: Objective, params: PyTree, data: Any, max_factor_size: int = MAX_FACTOR_SIZE
     ) -> None:
         given = parts_of(model, data)
         self.parts = [_traced(part, params) for part in given]
@@ -63,7 +57,7 @@ class BatchFisher:
             faults |= data_faults(own.likelihood, jnp.zeros_like(part.outputs), batch, name)
         self.has_weight = jnp.array([counted_rows(part.batch).any() for part in given]).any()
         self.valid = ~jnp.array(list(faults.values()), bool).any()
-        self._layers = find_layers([part.examples for part in self.parts], max_factor_size, derived=derived)
+        self._layers = find_layers([part.examples for part in self.parts], max_factor_size)
 
     @property
     def layers(self) -> list[Layer]:

@@ -91,14 +91,8 @@ class LayerPlan(NamedTuple):
     reasons: dict[int, str]
 
 
-def find_layers(
-    parts: Sequence[PerExample], max_factor_size: int, *, strict: bool = False, derived: bool = True
-) -> LayerPlan:
-    """The layers of an objective's parts.
-
-    Without `derived`, a weight that is sliced, stacked, scaled or added as a table gets a diagonal block.
-    That is the layout of version 1 of `natural_gradient`'s state.
-    """
+def find_layers(parts: Sequence[PerExample], max_factor_size: int, *, strict: bool = False) -> LayerPlan:
+    """The layers of an objective's parts."""
     require_count("max_factor_size", max_factor_size)
     traces, space, leaves = [examples.trace for examples in parts], parts[0].space, parts[0].leaves
     layers: dict[int, list[Layer]] = {}
@@ -118,8 +112,6 @@ def find_layers(
         elif leaves[i].ndim == 1 and all(site.kind == "lookup" for site in used):
             reasons[i] = "a vector that is looked up"
             continue
-        elif not derived and any(site.view.derived for site in used):
-            reasons[i] = "sliced, stacked, scaled or added as a table"
         elif isinstance(found := _arrange(traces, sites, space.shapes, max_factor_size), str):
             reasons[i] = found
         else:

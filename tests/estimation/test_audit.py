@@ -173,7 +173,7 @@ def test_the_scale_of_the_weights_does_not_reach_a_float16_model(structure):
 
 @pytest.mark.float32
 def test_a_coupling_near_rounding_is_seen():
-    assert_refused(lambda w, x: (x + 5e-4 * jnp.roll(x, 1, 0)) @ w, np.ones(2), Batch(X))
+    assert_refused(lambda w, x: (x + 1e-4 * jnp.roll(x, 1, 0)) @ w, np.ones(2), Batch(X))
 
 
 def test_a_key_that_draws_nothing_for_each_row_stays_whole():
