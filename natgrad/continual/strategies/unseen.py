@@ -1,8 +1,8 @@
 """A softmax over the classes so far, as if the last layer grew with each task.
 
 Over all classes, every task pushes down the scores of those still to come. Under Adam they can sink so far
-that the network learns no later task, even with replay. Every method without replay has measured better with that
-push than without, so the mask is the default only of strategies that set `masks_unseen`.
+that the network learns no later task, even with replay. Every method without replay has measured better
+with that push than without, so the mask is the default only of strategies that set `masks_unseen`.
 """
 
 from collections.abc import Iterator
