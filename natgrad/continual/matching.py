@@ -75,7 +75,7 @@ def repeats(trainer: Trainer, record: Record, shared: Shared, pool: Any) -> bool
 
 def _begins_like(run: Run, stored: Run) -> bool:
     """Whether all that `run` has measured so far is what `stored` holds."""
-    pairs = [(run.loss, stored.loss), (run.accuracy, stored.accuracy)]
+    pairs: list[tuple[Any, Any]] = [(run.loss, stored.loss), (run.accuracy, stored.accuracy)]
     pairs += [(run.metrics.get(name, []), values) for name, values in stored.metrics.items()]
     return all(
         len(new) <= len(old)

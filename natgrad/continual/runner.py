@@ -90,7 +90,7 @@ def run(
         data=stream.name,
         checksum=stream.checksum,
         network=identify(network),
-        backbone=backbone and backbone.checksum,
+        backbone=backbone.checksum if backbone else None,
         metrics={name: identify(metric) for name, metric in metrics.items()},
         whole_heads=stream.whole_heads,
         seeds=seeds,

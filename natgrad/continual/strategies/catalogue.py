@@ -79,7 +79,9 @@ def parts_of(method: Any) -> list[type[Strategy]]:
         *(switch.strategy for name, switch in SWITCHES.items() if getattr(method, name)),
         method.penalty is not None and PENALTIES.get(str(method.penalty), GivenPenalty),
     ]
-    parts = [part for part in dict.fromkeys(named) if isinstance(part, type) and part is not Strategy]
+    parts: list[Any] = [
+        part for part in dict.fromkeys(named) if isinstance(part, type) and part is not Strategy
+    ]
     masks = any(part.masks_unseen for part in parts) if method.mask_unseen is None else method.mask_unseen
     return [*parts, MaskUnseen] if masks else parts
 
