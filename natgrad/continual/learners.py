@@ -8,26 +8,21 @@ from typing import Any
 from natgrad.continual.learner import Learner
 from natgrad.continual.methods import Method
 from natgrad.continual.networks import make_network
-from natgrad.continual.networks.pretrained import backbone_of, has_fixed_features, through_backbone  # noqa: F401
+from natgrad.continual.networks.network import BoundNetwork
+from natgrad.continual.networks.pretrained import has_fixed_features
 from natgrad.continual.settings import Settings
-from natgrad.continual.streams import Stream
-
-features_stand_still = has_fixed_features
-
-
-def scales_pixels(stream: Stream, own: Callable[..., Any] | None) -> bool:
-    return False
+from natgrad.pretrained import Backbone
 
 
 def learner_maker(
-    settings: Settings, width: int, example: Any, own: Callable[..., Any] | None, backbone: Any
+    settings: Settings, width: int, example: Any, own: Callable[..., Any] | None, backbone: Backbone | None
 ) -> Callable[[Method], Learner]:
     """A function from a method to its learner. Methods share one where they can, and so its compiled code."""
     inside = None if has_fixed_features(settings) else backbone
     outputs = width * ((settings.tasks or 1) if settings.scenario == "task" else 1)
 
     @functools.cache
-    def network(bare: bool) -> Any:
+    def network(bare: bool) -> BoundNetwork:
         chosen = dataclasses.replace(settings, hidden=(), freeze=()) if bare else settings
         return make_network(chosen, outputs, own, example, inside)
 

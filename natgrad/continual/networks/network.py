@@ -71,9 +71,6 @@ class NetworkState(NamedTuple):
     frozen: dict[str, jax.Array]
 
 
-Adapter = BoundNetwork
-
-
 def switches(function: Callable[..., Any], training: bool) -> dict[str, Any]:
     """The keywords that put a call of `function` into training, or out of it."""
     names = inspect.signature(function).parameters

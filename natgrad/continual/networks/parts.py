@@ -1,1 +1,0 @@
-from natgrad.continual.networks.network import NetworkState  # noqa: F401
