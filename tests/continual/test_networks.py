@@ -130,7 +130,7 @@ def test_a_module_that_brings_its_weights_is_known_by_them(tmp_path):
 
     with pytest.warns(UserWarning, match="same weights"):
         go(["sgd"], network=given(0), seeds=2, out=tmp_path)
-    with pytest.raises(FileExistsError, match="own network was"):
+    with pytest.raises(FileExistsError, match="network has changed"):
         go(["sgd"], network=given(1), out=tmp_path)
 
 
