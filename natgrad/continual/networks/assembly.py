@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from natgrad.checks import PyTree
-from natgrad.continual.identity import digest
 from natgrad.continual.networks import linen
 from natgrad.continual.networks.builtin import built_in
 from natgrad.continual.networks.frozen import partly_frozen
@@ -67,8 +66,7 @@ def _from_user(own: Callable[..., Any], outputs: int, example: Any) -> BoundNetw
             f"network(outputs) gave a {type(made).__name__}. Return a linen, NNX or Equinox module, "
             "a Network(init, apply) or a StatefulNetwork."
         )
-    network = library.from_module(made, make)
-    return network if seeded else network._replace(weights=digest(network.init(jax.random.key(0))))
+    return library.from_module(made, make)._replace(weights=not seeded)
 
 
 def _is_module(made: Any, library: str) -> bool:

@@ -49,14 +49,13 @@ class StatefulNetwork(NamedTuple):
 class BoundNetwork(NamedTuple):
     """The one form that networks of every library take: a `StatefulNetwork` bound to its inputs' shape.
 
-    So `init` needs only a key. `weights` is a digest of the weights if they came with the network, and so
-    are the same for every seed.
+    So `init` needs only a key. `weights` says that they came with the network, the same for every seed.
     """
 
     init: Callable[[jax.Array], tuple[PyTree, PyTree]]
     apply: Callable[..., Any]
     features: Callable[..., Any] | None = None
-    weights: str = ""
+    weights: bool = False
 
 
 class NetworkState(NamedTuple):
