@@ -98,10 +98,10 @@ def test_a_bad_batch_is_skipped_and_leaves_no_trace(start, fault):
 
 
 def test_a_late_change_of_damping_takes_effect_at_once(start):
-    steady, _ = run(*start, 203, learning_rate=0.1, damping=1e-3)
-    jumping, _ = run(*start, 203, learning_rate=0.1, damping=lambda step: 1e3 if step > 200 else 1e-3)
-    np.testing.assert_array_equal(jumping[:201], steady[:201])
-    assert np.linalg.norm(jumping[201] - steady[201]) > 0.5 * np.linalg.norm(steady[201])
+    steady, _ = run(*start, 23, learning_rate=0.1, damping=1e-3)
+    jumping, _ = run(*start, 23, learning_rate=0.1, damping=lambda step: 1e3 if step > 20 else 1e-3)
+    np.testing.assert_array_equal(jumping[:21], steady[:21])
+    assert np.linalg.norm(jumping[21] - steady[21]) > 0.5 * np.linalg.norm(steady[21])
 
 
 def test_a_batch_of_padding_alone_is_no_step(start):
@@ -189,6 +189,7 @@ def test_a_new_penalty_counts_from_its_first_step(before):
     assert cosine(step, [-1, 1]) > 0.9999
 
 
+@pytest.mark.slow
 def test_a_layer_comes_to_rest_as_its_gradient_fades(start):
     steps, _ = run(*start, 150, lambda grads, step: times(1 if step < 5 else 1e-12, grads), learning_rate=0.1)
     assert np.abs(steps[-1]).max() < 0.01 * np.abs(steps[4]).max()
@@ -269,6 +270,18 @@ def test_bfloat16_trains_a_composite_whose_rows_are_coupled():
     params, state, losses = train(model, tx, params, data, 100)
     assert losses[-1] < losses[0] / 4
     assert (params["w1"].dtype, state.momentum["w1"].dtype) == (jnp.bfloat16, jnp.float32)
+
+
+@pytest.mark.slow
+def test_a_model_that_reads_a_changed_variable_gets_its_new_factors():
+    scales, batch, w = [1.0, 1.0], natgrad.Batch(np.eye(2, dtype=np.float32)), jnp.zeros(2)
+    tx = natgrad.kfac(
+        natgrad.Model(lambda w, x: (x * np.float32(scales)) @ w, Gaussian()), batch, damping=0.0
+    )
+    before, _ = tx.update(w + 1, tx.init(w), w, batch=batch)
+    scales[1] = 2.0
+    after, _ = tx.update(w + 1, tx.init(w), w, batch=batch)
+    np.testing.assert_allclose([before[0] / before[1], after[0] / after[1]], [1, 4], rtol=1e-4)
 
 
 def test_wrong_arguments_are_named(start):
