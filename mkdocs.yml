@@ -30,7 +30,9 @@ nav:
       - docs/comparison.md
       - docs/formats.md
       - docs/architecture.md
+      - docs/tracing.md
       - CONTRIBUTING.md
+      - CHANGELOG.md
 plugins:
   - search
   - mkdocstrings:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-from jax._src.compilation_cache import decompress_executable
 from jax.experimental.compilation_cache import compilation_cache as cache
 
 _MAX_BYTES = 2**30  # of compiled code that is kept when a command starts
@@ -61,7 +60,9 @@ def _prune(folder: Path) -> None:
 
 
 def _is_whole(entry: Path) -> bool:
-    try:
+    try:  # the name is private, so a JAX without it must cost only the cache
+        from jax._src.compilation_cache import decompress_executable
+
         return bool(decompress_executable(entry.read_bytes()))
     except Exception:  # JAX chooses among three compressors, each with errors of its own
         return False
