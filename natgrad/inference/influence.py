@@ -17,9 +17,9 @@ from natgrad.checks import NotFinite, PyTree, Scalar, all_finite, guard, known, 
 from natgrad.estimation.audit import Audit
 from natgrad.estimation.chunks import default_chunk_size, slabs
 from natgrad.estimation.examples import PerExample
-from natgrad.estimation.forms import COUPLED_ROWS, Forms, map_chunks
-from natgrad.estimation.inverse import Inverse, inverse
 from natgrad.estimation.reading import retraced_batches
+from natgrad.inference.inverse import Inverse, inverse
+from natgrad.inference.quadratic_forms import COUPLED_ROWS, Forms, map_chunks
 from natgrad.likelihoods import Gaussian
 from natgrad.memory import require_room
 from natgrad.model import (

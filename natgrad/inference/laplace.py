@@ -22,8 +22,8 @@ from natgrad.checks import (
     require_count,
     require_scalar,
 )
-from natgrad.estimation.inverse import Inverse, inverse, log_det_ratio
 from natgrad.ewc import EWC
+from natgrad.inference.inverse import Inverse, inverse, log_det_ratio
 from natgrad.inference.predictive import Query, predictive
 from natgrad.model import Batch, Model, as_batch
 from natgrad.operators import Dense, Diagonal, EigenKronecker, Kronecker, Operator, Sum

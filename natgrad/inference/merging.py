@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.checks import PyTree, Scalar, all_finite, guard, is_float, require_scalar
-from natgrad.estimation.inverse import in_eigenbasis
+from natgrad.inference.inverse import in_eigenbasis
 from natgrad.operators import Dense, Diagonal, Kronecker, Operator, Sum
 from natgrad.operators.blocks import diagonal_of, each_matrix
 from natgrad.operators.iterative import conjugate_gradients, relative_residual

@@ -15,8 +15,8 @@ from natgrad.estimation.audit import Audit
 from natgrad.estimation.chunks import slabs
 from natgrad.estimation.closures import retraced
 from natgrad.estimation.examples import PerExample
-from natgrad.estimation.forms import COUPLED_ROWS, Forms, map_chunks
-from natgrad.estimation.inverse import Inverse
+from natgrad.inference.inverse import Inverse
+from natgrad.inference.quadratic_forms import COUPLED_ROWS, Forms, map_chunks
 from natgrad.likelihoods import Likelihood
 from natgrad.memory import require_room
 from natgrad.model import Batch, Model, row_count

@@ -56,8 +56,8 @@ class Point(NamedTuple):
         return cls(theta, *problem.total(loss_and_gradient, theta))
 
 
-class _Proposal(NamedTuple):
-    """A full step.
+class _FullStep(NamedTuple):
+    """The step of Fisher scoring, before any search shortens or turns it.
 
     Attributes:
         step: −(nF)⁻¹∇L.
@@ -74,7 +74,7 @@ class _Proposal(NamedTuple):
     drop_to: Callable[[np.ndarray], float] | None = None
 
 
-_Search = Callable[[FitProblem, Point, Information, _Proposal], Point | None]
+_Search = Callable[[FitProblem, Point, Information, _FullStep], Point | None]
 
 
 class Ending(enum.Enum):
@@ -98,16 +98,16 @@ class ScoringRun(NamedTuple):
         return self.ending is Ending.STATIONARY and self.information.rank == self.point.theta.size
 
 
-def _propose(problem: FitProblem, point: Point, information: Information) -> _Proposal:
+def _propose(problem: FitProblem, point: Point, information: Information) -> _FullStep:
     """The step −(nF)⁻¹∇L, where (nF)⁻¹ = basis·basisᵀ."""
     rounding = OUTPUT_ROUNDING * float(np.linalg.norm(information.root * point.theta))
     if problem.is_absolute:
         step, gain, loss, drop_to = absolute_step(problem, point.theta, information.basis)
         negligible = SUM_ROUNDING * loss + rounding * np.sqrt(problem.weights.sum())
-        return _Proposal(step, gain, 0.0, negligible, drop_to)
+        return _FullStep(step, gain, 0.0, negligible, drop_to)
     whitened, unit = information.basis.T @ point.gradient, problem.unit(point.loss)
     step, gain = -information.basis @ whitened, whitened @ whitened
-    return _Proposal(step, gain, unit, NEGLIGIBLE_GAIN * unit + rounding**2)
+    return _FullStep(step, gain, unit, NEGLIGIBLE_GAIN * unit + rounding**2)
 
 
 def maximise(problem: FitProblem, theta: np.ndarray, max_steps: int) -> ScoringRun:
@@ -152,24 +152,24 @@ def _iterate(
     rank, scales = information.rank, information.scales
     settled, last_gain = False, np.inf
     for steps in range(max_steps + 1):
-        proposal = _propose(problem, point, information)
-        stalled = proposal.gain <= STALLED * proposal.negligible
-        if settled and (proposal.gain <= proposal.negligible or (stalled and proposal.gain >= last_gain)):
+        full = _propose(problem, point, information)
+        stalled = full.gain <= STALLED * full.negligible
+        if settled and (full.gain <= full.negligible or (stalled and full.gain >= last_gain)):
             if not problem.is_absolute:
-                point = point._replace(theta=point.theta + proposal.step)
+                point = point._replace(theta=point.theta + full.step)
             break
         if steps == max_steps:
             return ScoringRun(point, information, steps, Ending.OUT_OF_STEPS)
-        moved = search(problem, point, information, proposal)
+        moved = search(problem, point, information, full)
         if moved is None and stalled:
             break
         if moved is None or (after := information_at(problem, moved.theta)) is None:
             return ScoringRun(point, information, steps, Ending.STUCK)
         kept = np.linalg.svd(after.root @ information.basis, compute_uv=False).min() ** 2
-        point, information, settled, last_gain = moved, after, kept > SETTLED_SHARE, proposal.gain
+        point, information, settled, last_gain = moved, after, kept > SETTLED_SHARE, full.gain
         rank = max(rank, information.rank)
-        if not settled and proposal.gain <= FADED * proposal.negligible:
-            speeds = np.abs(proposal.step) * scales
+        if not settled and full.gain <= FADED * full.negligible:
+            speeds = np.abs(full.step) * scales
             return ScoringRun(
                 point, information, steps + 1, Ending.BOUNDARY, speeds >= RUNNING_SHARE * speeds.max()
             )
@@ -178,13 +178,13 @@ def _iterate(
     return ScoringRun(point, information, steps, Ending.STATIONARY)
 
 
-def _attempt(problem: FitProblem, point: Point, proposal: _Proposal, step: np.ndarray) -> tuple[Point, float]:
+def _attempt(problem: FitProblem, point: Point, full: _FullStep, step: np.ndarray) -> tuple[Point, float]:
     """The point after `step`, and how far L drops: −∞ where L or its gradient is not finite."""
     trial = Point.at(problem, point.theta + step)
     if not (np.isfinite(trial.loss) and np.isfinite(trial.gradient).all()):
         return trial, -np.inf
-    drop = proposal.drop_to(trial.theta) if proposal.drop_to else point.loss - trial.loss
-    if max(abs(drop), -point.gradient @ step) < QUADRATIC_GAIN * proposal.unit:
+    drop = full.drop_to(trial.theta) if full.drop_to else point.loss - trial.loss
+    if max(abs(drop), -point.gradient @ step) < QUADRATIC_GAIN * full.unit:
         drop = -(point.gradient + trial.gradient) @ step / 2
     return trial, drop
 
@@ -200,20 +200,20 @@ class _LineSearch:
         self.short_steps = 0
 
     def __call__(
-        self, problem: FitProblem, point: Point, information: Information, proposal: _Proposal
+        self, problem: FitProblem, point: Point, information: Information, full: _FullStep
     ) -> Point | None:
         if self.short_steps == MAX_SHORT_STEPS and not problem.is_absolute:  # which has no other search
             return None
         best, record, length = None, (0.0, np.inf), 1.0
         for _ in range(MAX_TRIALS):
-            if (point.theta + length * proposal.step == point.theta).all():
+            if (point.theta + length * full.step == point.theta).all():
                 break
-            trial, drop = _attempt(problem, point, proposal, length * proposal.step)
+            trial, drop = _attempt(problem, point, full, length * full.step)
             if (drop, -trial.loss) > record:  # far from the optimum, drops differ by less than their rounding
                 best, record = trial, (drop, -trial.loss)
             elif best is not None:
                 break
-            promised = length * proposal.gain
+            promised = length * full.gain
             if length >= 1 and drop > GOOD * promised and not problem.is_absolute:
                 length *= 2
             elif length <= 1 and drop < POOR * promised:
@@ -239,15 +239,15 @@ class _TrustRegion:
         self.radius, self.steps = 0.0, 0
 
     def __call__(
-        self, problem: FitProblem, point: Point, information: Information, proposal: _Proposal
+        self, problem: FitProblem, point: Point, information: Information, full: _FullStep
     ) -> Point | None:
         self.scales, self.steps = np.maximum(self.scales, information.scales), self.steps + 1
         scales = np.where(self.scales > 0, self.scales, 1)
-        self.radius = self.radius or float(np.linalg.norm(scales * point.theta) or np.sqrt(proposal.gain))
+        self.radius = self.radius or float(np.linalg.norm(scales * point.theta) or np.sqrt(full.gain))
         _, singular, rotation = np.linalg.svd(information.root / scales)
         rotation = rotation / scales
         for _ in range(MAX_TRIALS):
-            step, correction = proposal.step, 0.0
+            step, correction = full.step, 0.0
             if np.linalg.norm(scales * step) > self.radius:
                 curvatures = singular**2 + _damping(singular**2, rotation @ point.gradient, self.radius)
                 step = -rotation.T @ (rotation @ point.gradient / curvatures)
@@ -259,7 +259,7 @@ class _TrustRegion:
             length = float(np.linalg.norm(scales * step))
             if not np.linalg.norm(scales * correction) <= MAX_CORRECTION * length:
                 correction = 0.0
-            trial, drop = _attempt(problem, point, proposal, step + correction)
+            trial, drop = _attempt(problem, point, full, step + correction)
             promised = -point.gradient @ step - np.sum((information.root @ step) ** 2) / 2
             if not drop > POOR * abs(promised):
                 self.radius = length / 2

@@ -14,9 +14,9 @@ from jax import Array
 
 from natgrad.estimation.chunks import default_chunk_size
 from natgrad.estimation.examples import PerExample
-from natgrad.estimation.inverse import Inverse, InverseRoot, SolvedInverse, SpectralInverse
 from natgrad.estimation.layers import Cotangents, Layer, LayerValues, rotated
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
+from natgrad.inference.inverse import Inverse, InverseRoot, SolvedInverse, SpectralInverse
 from natgrad.model import Batch, map_rows, row_count
 from natgrad.operators.space import working_dtype
 
