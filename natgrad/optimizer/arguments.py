@@ -43,7 +43,7 @@ def require_version(state: Any, version: int) -> None:
     upgrade = "state = natgrad.upgrade_state(stored, like=tx.init(params))"
     if isinstance(state, Mapping):
         raise ValueError(f"This state is a dict, as restored from a checkpoint. Convert it: {upgrade}.")
-    stored = getattr(state, "version", state)
+    stored = state.version
     if known(stored != version):
         raise ValueError(
             f"This state has version {stored}; this natgrad reads {version}. Convert an older state with "
