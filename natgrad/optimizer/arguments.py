@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,12 @@ import optax
 from jax import Array
 
 from natgrad import ewc
-from natgrad.checks import PyTree, is_float, known
-from natgrad.model import Batch, Model, Objective, parts_of, rebuilt
+from natgrad.checks import PyTree, is_float, known, require_scalar
+from natgrad.estimation.closures import retraced
+from natgrad.model import Batch, Data, Model, Objective, as_data, parts_of, rebuilt
 from natgrad.operators.space import Leaves, Space
 
-NO_BATCH = """natgrad needs the batch that the gradients came from, and the parameters. Write:
+_NO_BATCH = """natgrad needs the batch that the gradients came from, and the parameters. Write:
     updates, opt_state = tx.update(grads, opt_state, params, batch=batch)
 With nnx.Optimizer: optimizer.update(net, grads, batch=batch). Flax's TrainState.apply_gradients forwards no
 batch, so call state.tx.update as above, and then:
@@ -38,6 +39,46 @@ _OWN_PART = (
 )
 
 
+class Hyperparameters(NamedTuple):
+    """Numbers or schedules. None is automatic, or off."""
+
+    learning_rate: Any = 1.0
+    damping: Any = None
+    rate: Any = None
+    momentum: Any = None
+    max_kl: Any = None
+    weight_decay: Any = None
+
+    def at(self, step: Array | int) -> "Hyperparameters":
+        return Hyperparameters(*(value(step) if callable(value) else value for value in self))
+
+    def require_valid(self) -> None:
+        for name, value in self._asdict().items():
+            if value is not None and not callable(value):
+                require_scalar(name, value)
+
+
+def for_init(model: Objective, params: PyTree, like: PyTree, example: Any) -> tuple[Objective, Any]:
+    """The model and data on which `init` works, for `params` that are not empty."""
+    part, data = _own_part(model, params, like, example)
+    _require_unflattened(part, params, data)
+    return retraced(part, params, data), data
+
+
+def for_update(
+    model: Objective, params: PyTree, all_params: PyTree, batch: Data | None, penalty: Any
+) -> tuple[Objective, Any] | None:
+    """The model and data on which `update` works, or None for an empty group of a partition."""
+    if batch is None or params is None:
+        raise ValueError(_NO_BATCH)
+    if not jax.tree.leaves(params):
+        return None
+    if penalty is not None:
+        _require_penalty_on(params, penalty)
+    part, data = _own_part(model, params, all_params, as_data(model, batch))
+    return retraced(part, params, data), data
+
+
 def require_version(state: Any, version: int) -> None:
     """Refuse a state of another version, where that can be seen. A compiled step must give NaN."""
     upgrade = "state = natgrad.upgrade_state(stored, like=tx.init(params))"
@@ -51,7 +92,7 @@ def require_version(state: Any, version: int) -> None:
         )
 
 
-def require_unflattened(model: Objective, params: PyTree, data: Any) -> None:
+def _require_unflattened(model: Objective, params: PyTree, data: Any) -> None:
     """Refuse the one vector that `optax.flatten` hands to `init`, unless the model is written for it."""
     if getattr(params, "ndim", None) != 1:
         return
@@ -104,13 +145,13 @@ def fingerprint(penalty: ewc.Penalty | None) -> Array:
     return total
 
 
-def require_penalty_on(params: PyTree, penalty: Any) -> None:
+def _require_penalty_on(params: PyTree, penalty: Any) -> None:
     """Refuse anything but a penalty on just these parameters."""
     space = ewc.require_penalty(penalty).terms[0].fisher.space
     space.require(Space.of(params), _OWN_PART if _has_holes(params) else ewc.GROW)
 
 
-def own_part(model: Objective, params: PyTree, whole: PyTree, data: Any) -> tuple[Objective, Any]:
+def _own_part(model: Objective, params: PyTree, whole: PyTree, data: Any) -> tuple[Objective, Any]:
     """The model and data for `params`, which may be `whole` with the holes that `optax.masked` leaves."""
     if not _has_holes(params):
         return model, data

@@ -10,12 +10,12 @@ import optax
 from jax import Array
 
 from natgrad import ewc
-from natgrad.checks import PyTree, require_count, require_scalar
-from natgrad.estimation.closures import retraced
+from natgrad.checks import PyTree, require_count
 from natgrad.estimation.in_step import BatchFisher
 from natgrad.model import Data, Objective, as_data, shapes_of
 from natgrad.operators.space import Leaves, Space, working_dtype
 from natgrad.optimizer import arguments
+from natgrad.optimizer.arguments import Hyperparameters
 from natgrad.optimizer.preconditioner import Preconditioner
 from natgrad.optimizer.sizing import on_matrices, scale_by_balance, scale_to_size
 from natgrad.optimizer.state import Diagnostics
@@ -39,12 +39,6 @@ class KfacState(NamedTuple):
     shares: Any  # of `scale_by_balance`
     peaks: Array  # of `scale_to_size`
     diagnostics: Diagnostics
-
-
-class _Hyperparameters(NamedTuple):
-    learning_rate: Any
-    damping: Any
-    weight_decay: Any
 
 
 def kfac(
@@ -81,10 +75,8 @@ def kfac(
         like: The whole parameter tree, under `optax.masked` or `optax.partition`. There `update` also
             takes `all_params=`.
     """
-    given = _Hyperparameters(learning_rate, damping, weight_decay)
-    for name, value in given._asdict().items():
-        if not callable(value):
-            require_scalar(name, value)
+    given = Hyperparameters(learning_rate, damping, weight_decay=weight_decay)
+    given.require_valid()
     limit = _MAX_FACTOR_SIZE if max_factor_size is None else max_factor_size
     require_count("max_factor_size", limit)
     example = shapes_of(as_data(model, batch))
@@ -93,11 +85,8 @@ def kfac(
         # For an empty group of a partition, and for optax.tree_map_params, a scalar stands for each part.
         shapes = (jax.ShapeDtypeStruct((), jnp.float32),) * 3
         if jax.tree.leaves(params):
-            part, data = arguments.own_part(model, params, like, example)
-            arguments.require_unflattened(part, params, data)
-            build = functools.partial(
-                auto_sharded, functools.partial(_initial_parts, limit, retraced(part, params, data))
-            )
+            part, data = arguments.for_init(model, params, like, example)
+            build = functools.partial(auto_sharded, functools.partial(_initial_parts, limit, part))
             shapes = jax.eval_shape(build, params, data)
         return _initial_state(params, *jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
 
@@ -111,16 +100,11 @@ def kfac(
         all_params: PyTree = None,
         **others: Any,  # for the other members of a chain
     ) -> tuple[PyTree, KfacState]:
-        if batch is None or params is None:
-            raise ValueError(arguments.NO_BATCH)
         arguments.require_version(state, VERSION)
-        if not jax.tree.leaves(params):
+        if (checked := arguments.for_update(model, params, all_params, batch, penalty)) is None:
             return updates, state
-        if penalty is not None:
-            arguments.require_penalty_on(params, penalty)
-        part, data = arguments.own_part(model, params, all_params, as_data(model, batch))
-        part = retraced(part, params, data)
-        now = _Hyperparameters(*(value(state.step) if callable(value) else value for value in given))
+        part, data = checked
+        now = given.at(state.step)
         return _compiled_step(limit, part, updates, state, params, data, penalty, now, _decays(mask, params))
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -134,12 +118,14 @@ def _step(
     params: PyTree,
     data: Any,
     penalty: ewc.Penalty | None,
-    given: _Hyperparameters,
+    given: Hyperparameters,
     decays: list[Array],
 ) -> tuple[PyTree, KfacState]:
     fisher, preconditioner = _curvature(limit, model, params, data)
     layers, dtype, space = preconditioner.layers, preconditioner.dtype, Space.of(params)
-    learning_rate, damping, weight_decay = (jnp.asarray(x, dtype) for x in given)
+    learning_rate, damping, weight_decay = (
+        jnp.asarray(x, dtype) for x in (given.learning_rate, given.damping, given.weight_decay)
+    )
     gradient, frozen = _gradient(grads, params, penalty)
     largest = jnp.stack([arguments.largest_entry(g) for g in gradient]).max()
     # Padding alone is no step. With a gradient, it is the last micro-batch of an accumulation.

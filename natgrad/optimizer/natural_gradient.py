@@ -16,17 +16,17 @@ import optax
 from jax import Array
 
 from natgrad.branching import when
-from natgrad.checks import PyTree, require_choice, require_count, require_scalar
-from natgrad.estimation.closures import retraced
+from natgrad.checks import PyTree, require_choice, require_count
 from natgrad.estimation.estimators import with_root
 from natgrad.estimation.fisher import STRUCTURES
 from natgrad.estimation.plan import MAX_FACTOR_SIZE
 from natgrad.model import Data, Objective, as_data, parts_of, rebuilt, shapes_of
 from natgrad.operators.space import Leaves, working_dtype
 from natgrad.optimizer import arguments, damping, step_size
+from natgrad.optimizer.arguments import Hyperparameters
 from natgrad.optimizer.damping import DampingState, Departure
 from natgrad.optimizer.directions import EXACT_STRUCTURES, Inverse, direction_of
-from natgrad.optimizer.problem import Hyperparameters, Inputs, Problem
+from natgrad.optimizer.problem import Inputs, Problem
 from natgrad.optimizer.state import Diagnostics
 from natgrad.optimizer.step_size import Proposal
 from natgrad.sharding import auto_sharded
@@ -274,18 +274,14 @@ def _transformation(
 ) -> optax.GradientTransformationExtraArgs:
     require_choice("structure", options.structure, STRUCTURES)
     require_count("max_factor_size", options.max_factor_size)
-    for name, value in given._asdict().items():
-        if value is not None and not callable(value):
-            require_scalar(name, value)
+    given.require_valid()
     example = shapes_of(as_data(model, example))
 
     def init(params: PyTree) -> NaturalGradientState:
         if not jax.tree.leaves(params):
             # An empty group of a partition, or optax.tree_map_params, where a leaf stands for any subtree.
             return _initial_state(options, given, params, jnp.zeros(()), jnp.zeros(()))
-        part, data = arguments.own_part(model, params, like, example)
-        arguments.require_unflattened(part, params, data)
-        part = retraced(part, params, data)
+        part, data = arguments.for_init(model, params, like, example)
 
         def direction(params: PyTree, data: Any) -> Any:
             problem = Problem(Inputs(part, params, params, data), options.max_factor_size)
@@ -308,15 +304,10 @@ def _transformation(
         value_fn: Callable[..., Array] | None = None,
         **others: Any,  # for `value_fn`, and the other members of a chain
     ) -> tuple[PyTree, NaturalGradientState]:
-        if batch is None or params is None:
-            raise ValueError(arguments.NO_BATCH)
         arguments.require_version(state, VERSION)
-        if not jax.tree.leaves(params):
+        if (checked := arguments.for_update(model, params, all_params, batch, penalty)) is None:
             return updates, state
-        if penalty is not None:
-            arguments.require_penalty_on(params, penalty)
-        part, data = arguments.own_part(model, params, all_params, as_data(model, batch))
-        part = retraced(part, params, data)
+        part, data = checked
         if options.exact:
             part, data = rebuilt(part, data, lambda own, rows: (with_root(own), rows))
         inputs = Inputs(part, updates, params, data, penalty, given.at(state.step))

@@ -16,24 +16,11 @@ from natgrad.estimation.jacobian import Jacobian
 from natgrad.model import Objective
 from natgrad.operators.space import Leaves, Space, inner, ravel, working_dtype
 from natgrad.optimizer import arguments
+from natgrad.optimizer.arguments import Hyperparameters
 from natgrad.sharding import mesh_of
 
 _SMALL_LEAF = 4096  # on a CPU, joining larger leaves takes ten times longer than summing them
 _MASKED_OUTPUT = 1e4  # an output of this size rules out a class
-
-
-class Hyperparameters(NamedTuple):
-    """Numbers or schedules. None is automatic, or off."""
-
-    learning_rate: Any = 1.0
-    damping: Any = None
-    rate: Any = None
-    momentum: Any = None
-    max_kl: Any = None
-    weight_decay: Any = None
-
-    def at(self, step: Array | int) -> "Hyperparameters":
-        return Hyperparameters(*(value(step) if callable(value) else value for value in self))
 
 
 class Inputs(NamedTuple):

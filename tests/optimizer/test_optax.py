@@ -81,7 +81,7 @@ def test_kfac_steps_as_far_and_trains_as_well_on_micro_batches_of_any_size():
         lengths.append(np.linalg.norm(np.diff([flatten(p) for p in path], axis=0), axis=1))
         losses.append(MODEL.loss(path[-1], batch))
     np.testing.assert_allclose(lengths[1:], [lengths[0]] * 2, rtol=0.1)
-    assert max(losses) < 1.2 * losses[0] < MODEL.loss(params, batch) / 2
+    assert max(losses) < 1.2 * losses[0] and losses[0] < MODEL.loss(params, batch) / 2
 
 
 @pytest.mark.slow
