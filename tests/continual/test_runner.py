@@ -15,7 +15,7 @@ from natgrad.continual import Method, Network, Strategy, Task, summarize
 from natgrad.continual.streams import Stream
 from natgrad.data import load_dataset
 from natgrad.operators import Diagonal
-from tests.runs import SMALL, TASKS, go, interrupt_in, linear, models, training_rows
+from tests.runs import SMALL, TASKS, go, interrupt_in, models, training_rows
 
 pytestmark = pytest.mark.float32
 
@@ -191,24 +191,21 @@ def test_zero_strength_is_plain_training_and_a_diverged_run_stops_no_other():
 
 
 @pytest.mark.slow
-def test_seeds_tasks_and_sweep_values_share_one_trace():
+def test_seeds_tasks_and_sweep_values_share_one_trace_of_the_step():
     traces = []
 
-    def counted(outputs):
-        return Network(linear(outputs).init, lambda w, x: traces.append(1) or x @ w)
+    class Counted(Strategy):
+        def update(self, state, grads, batch, step):
+            traces.append(self.method.optimizer)
+            return super().update(state, grads, batch, step)
 
-    def count(methods, **options):
-        traces.clear()
-        go(methods, dataclasses.replace(SMALL, sweep_fraction=0.5), network=counted, **options)
-        return len(traces)
-
-    once = count([Method("adam", "ewc"), Method("ng", "kfac-ewc", damping=1)], tasks=TASKS[:2])
     sweeps = [
-        Method("adam", "ewc", rate=(0.1, 0.2)),
-        Method("ng", "kfac-ewc", strength=(1, 2), damping=(1, 2)),
+        Method("adam", "ewc", rate=(0.1, 0.2), strategy=Counted),
+        Method("ng", "kfac-ewc", strength=(1, 2), damping=(1, 2), strategy=Counted),
     ]
     with pytest.warns(UserWarning, match="edge"):
-        assert count(sweeps, seeds=2) == once
+        go(sweeps, dataclasses.replace(SMALL, sweep_fraction=0.5), seeds=2)
+    assert sorted(traces) == ["adam", "ng"]
 
 
 def test_a_sweep_is_chosen_on_validation_data_alone():

@@ -486,9 +486,10 @@ def test_a_damping_is_passed_on_to_the_optimizer_as_a_keyword_or_among_its_optio
         Method(optimizer, name="options", options={"damping": 30.0}),
         Method(optimizer, name="plain"),
     ]
-    keyword, options, plain = (each.loss for each in go(methods, tasks=TASKS[:1]).runs)
-    assert keyword == pytest.approx(options, rel=1e-4)
-    assert keyword != pytest.approx(plain, rel=1e-3)
+    found = models(methods, dataclasses.replace(SMALL, steps=12), tasks=TASKS[:1])[1]
+    keyword, options, plain = (found[method.name][0].params for method in methods)
+    np.testing.assert_allclose(keyword, options, rtol=1e-3, atol=1e-6)
+    assert np.linalg.norm(keyword - plain) > 0.02 * np.linalg.norm(plain)
 
 
 def test_each_keyword_goes_to_the_part_that_names_it():
