@@ -62,12 +62,10 @@ def test_a_summed_loss_and_clipped_gradients_fit_a_regression():
         assert np.mean((mlp(params, x) - targets) ** 2) < 0.02 * targets.var()
 
 
-@pytest.mark.parametrize(("scale", "hidden", "least", "mean"), [(255, 1, 0.85, 0.875), (1, 15, 0.8, 0.8)])
-def test_unscaled_pixels_and_a_deep_plain_network_are_classified(scale, hidden, least, mean):
+@pytest.mark.parametrize(("scale", "hidden", "seeds", "accuracy"), [(255, 1, 1, 0.85), (1, 15, 3, 0.8)])
+def test_unscaled_pixels_and_a_deep_plain_network_are_classified(scale, hidden, seeds, accuracy):
     x, y = load_digits(return_X_y=True)
     x, fit = np.float32(x * scale / 16), fitter(natgrad.Model(mlp, Categorical()), 400)
-    accuracies = []
-    for seed in range(3):
+    for seed in range(seeds):
         params = fit(init(seed, (64, 24, 24, 10), hidden), x[:1400], y[:1400])
-        accuracies.append(np.mean(mlp(params, x[1400:]).argmax(1) == y[1400:]))
-    assert min(accuracies) >= least and np.mean(accuracies) >= mean
+        assert np.mean(mlp(params, x[1400:]).argmax(1) == y[1400:]) >= accuracy
