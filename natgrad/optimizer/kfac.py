@@ -199,7 +199,7 @@ def _momentum_at(step: Array) -> Array:
 
 
 def _rate_at(step: Array, fisher: BatchFisher) -> Array:
-    """A step's share of its layer's size: 0.046 for one target in a row, and up to 0.07 for many.
+    """A step's share of its layer's size: 0.0566 for one target in a row, and up to 0.07 for many.
 
     More targets make a gradient less noisy. More rows do too, but `optax.MultiSteps` hides how many rows a
     gradient came from.
@@ -208,7 +208,7 @@ def _rate_at(step: Array, fisher: BatchFisher) -> Array:
         math.prod(part.outputs.shape[1 : part.outputs.ndim - part.model.likelihood.event_ndim])
         for part in fisher.parts
     )
-    return (0.07 - 0.024 / targets) * jnp.minimum((step + 1) / _WARM_UP, 1)
+    return (0.07 - 0.0134 / targets) * jnp.minimum((step + 1) / _WARM_UP, 1)
 
 
 def _gradient(grads: PyTree, params: PyTree, penalty: ewc.Penalty | None) -> tuple[Leaves, list[Array]]:

@@ -20,7 +20,7 @@ from tests.training import train
 pytestmark = [pytest.mark.float32, pytest.mark.slow, pytest.mark.free_promotion]
 TOKENS = np.arange(128, dtype=np.int32) % 8
 BATCH = natgrad.Batch(TOKENS, TOKENS % 3)
-STEPS = 120
+STEPS = 100
 RATE = optax.linear_schedule(1.0, 0.0, STEPS)
 
 
