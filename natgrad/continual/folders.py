@@ -17,6 +17,7 @@ from natgrad.continual.records import Record, as_json, read_record, write_record
 from natgrad.continual.reports.plots import FIGURES
 from natgrad.continual.streams import Stream, Task
 from natgrad.continual.streams.sources import with_integer_inputs
+from natgrad.migrations.records import same_source
 
 Repeats = Callable[[Method, Record], bool]  # whether a method, run again, gives a record's numbers
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
@@ -156,12 +157,12 @@ def _protocol_changes(old: Record, new: Record) -> list[str]:
     now, earlier = next(iter(new.identities.values())), old.identities.values()
     # Where there is no digest to compare, as after an upgrade of JAX, the source has to be the same.
     networks = [each.network == now.network for each in earlier if each.software == now.software]
-    if not all(networks or [_same_source(old.network, new.network)]):
+    if not all(networks or [same_source(old.network, new.network)]):
         changes.append("the network has changed")
     metrics = [each.metrics == now.metrics for each in earlier if each.metrics and now.metrics]
-    same_sources = all(_same_source(old.metrics[name], label) for name, label in new.metrics.items())
+    unedited = all(same_source(old.metrics[name], label) for name, label in new.metrics.items())
     repeated = old.identities.keys() & new.identities.keys()  # a repeated run shows whether it matters
-    if not (repeated or any(metrics or [same_sources])):
+    if not (repeated or any(metrics or [unedited])):
         changes.append("a metric has changed")
     return changes
 
@@ -189,11 +190,6 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     ]
 
 
-def _same_source(stored: Any, label: Any) -> bool:
-    """Whether two labels of a user's code agree. Those of earlier records go on with further digests."""
-    return str(stored).startswith(str(label))
-
-
 def _computes_the_same(method: Method, stored: Method, old: Record, new: Record, repeats: Repeats) -> bool:
     """Whether the runs of `stored` are those of `method`. If the user's code may be why not, it raises."""
     before, now = old.identities.get(method.name), new.identities[method.name]
@@ -208,7 +204,7 @@ def _computes_the_same(method: Method, stored: Method, old: Record, new: Record,
         if before.step == now.step and not outdated and repeats(method, old):
             return True
     elif outdated:
-        if all(map(_same_source, *labels)):
+        if all(map(same_source, *labels)):
             return False
     elif repeats(method, old):
         return True

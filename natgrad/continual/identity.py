@@ -14,10 +14,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from natgrad.files import to_numpy
-
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = ("jax", "jaxlib", "optax", "flax", "numpy", "scipy")  # that compute for natgrad
 
@@ -116,11 +112,5 @@ def _source(code: Any) -> str:
         return ""
 
 
-def digest(tree: Any) -> str:
-    """A digest of the arrays in `tree`."""
-    total = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        array = to_numpy(leaf)
-        total.update(f"{array.dtype} {array.shape}".encode())
-        total.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
-    return total.hexdigest()[:16]
+def digest(texts: list[str]) -> str:
+    return hashlib.sha256(repr(texts).encode()).hexdigest()[:16]

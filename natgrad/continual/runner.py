@@ -81,7 +81,7 @@ def run(
     backbone = backbone_of(stream.settings)
     encoding, stream = Encoding.of(stream, network is not None, backbone), through_backbone(stream, backbone)
     learner_of = learner_maker(stream.settings, stream.width, stream.example, network, backbone)
-    if seeds > 1 and learner_of(chosen[0]).network.weights:
+    if seeds > 1 and learner_of(chosen[0]).network.brings_weights:
         warnings.warn(
             "Every seed starts from the same weights, since `network` takes no key or rngs.", stacklevel=2
         )

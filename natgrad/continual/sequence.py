@@ -50,7 +50,7 @@ class Shared(NamedTuple):
     keep_weights: bool
 
 
-class Block(NamedTuple):
+class StepBlock(NamedTuple):
     """Some steps of a task: the rows [steps, B] to draw, their tasks, and the rest of each `Step`."""
 
     rows: Any
@@ -124,7 +124,7 @@ class ActiveRun:
         pool, view = (self.stream.x, self.stream.y), self.examiner.view
         return CurrentTask(self.done, self.run.seed, self.steps, values, key, view, pool, self.train), rng
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[StepBlock]:
         """The task at hand, in blocks of one shape. A sweep draws as many, and so shares its step."""
         (task, rng), strategy = self.task(), self.strategy
         steps = strategy.steps(task)
@@ -136,7 +136,9 @@ class ActiveRun:
         ):
             length = length or len(drawn[0])
             rows, tasks = (np.resize(part, (length, *np.shape(part)[1:])) for part in drawn)
-            yield Block(rows, tasks, np.int32(steps), np.int32(task.number), task.values, task.key, task.view)
+            yield StepBlock(
+                rows, tasks, np.int32(steps), np.int32(task.number), task.values, task.key, task.view
+            )
 
     def renew_optimizer(self) -> None:
         bare = self.state._replace(optimizer=None)

@@ -16,7 +16,7 @@ from natgrad.checks import NotFiniteError
 from natgrad.continual.learner import Examples
 from natgrad.continual.methods import grid
 from natgrad.continual.records import Run
-from natgrad.continual.sequence import ActiveRun, Block, Shared
+from natgrad.continual.sequence import ActiveRun, StepBlock, Shared
 from natgrad.continual.strategies.base import RunState, Step, Strategy
 from natgrad.continual.streams import Stream, TaskView
 from natgrad.memory import require_room
@@ -35,7 +35,9 @@ class Trainer:
         self._new_optimizer = jax.jit(self._optimizer_state)
         self._step, self._loop = (self._compiled(function) for function in (self.step, self._steps))
 
-    def step(self, carry: tuple[RunState, Any], block: Block, pool: Any, number: Any) -> tuple[RunState, Any]:
+    def step(
+        self, carry: tuple[RunState, Any], block: StepBlock, pool: Any, number: Any
+    ) -> tuple[RunState, Any]:
         """One step of one run. `carry` is its state, and the sum of its losses."""
         state, total = carry
         batch, step = self._batch(state, block, pool, number)
@@ -132,7 +134,7 @@ class Trainer:
                 losses = np.ravel(np.asarray(total) / (stop - start)).tolist()
             yield state, losses, time.perf_counter() - began
 
-    def _train(self, carry: tuple[RunState, Any], block: Block, pool: Any, start: int, stop: int) -> Any:
+    def _train(self, carry: tuple[RunState, Any], block: StepBlock, pool: Any, start: int, stop: int) -> Any:
         """The steps from `start` to `stop`, all of one block. The `carry` passed in is used up."""
         if not self._steps_from_python:
             return self._loop(carry, block, pool, np.array([start, stop], np.int32))
@@ -140,10 +142,10 @@ class Trainer:
             carry = self._step(carry, block, pool, np.int32(number))
         return carry
 
-    def _steps(self, carry: tuple[RunState, Any], block: Block, pool: Any, span: Any) -> Any:
+    def _steps(self, carry: tuple[RunState, Any], block: StepBlock, pool: Any, span: Any) -> Any:
         return jax.lax.fori_loop(span[0], span[1], lambda n, carry: self.step(carry, block, pool, n), carry)
 
-    def _batch(self, state: RunState, block: Block, pool: Any, number: Any) -> tuple[Batch, Step]:
+    def _batch(self, state: RunState, block: StepBlock, pool: Any, number: Any) -> tuple[Batch, Step]:
         network_key = jax.random.fold_in(jax.random.wrap_key_data(block.key, impl="threefry2x32"), number)
         key = jax.random.fold_in(network_key, 2**31 - 1)  # far from the numbers that a network folds in
         step = Step(number, block.total, block.task, block.values, key, network_key, block.view)
@@ -151,7 +153,7 @@ class Trainer:
         examples = Examples(x[block.rows[index]], y[block.rows[index]], block.tasks[index])
         return self.strategy.batch(state, examples, step), step
 
-    def _optimizer_state(self, state: RunState, block: Block, pool: Any) -> Any:
+    def _optimizer_state(self, state: RunState, block: StepBlock, pool: Any) -> Any:
         batch, _ = self._batch(state, block, pool, np.int32(0))
         return self.strategy.optimizer(state, batch, block.values).init(state.params)
 
@@ -167,7 +169,7 @@ class Trainer:
         function = function if self.width == 1 else jax.vmap(function, (0, 0, None, None))
         return jax.jit(function, donate_argnums=0)
 
-    def _compile(self, state: RunState, block: Block, pool: Any) -> None:
+    def _compile(self, state: RunState, block: StepBlock, pool: Any) -> None:
         """Compile ahead, so that no compiling is timed."""
         function, at = (
             (self._step, np.int32(0)) if self._steps_from_python else (self._loop, np.zeros(2, np.int32))

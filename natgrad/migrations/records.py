@@ -34,6 +34,11 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
     return new | {"version": 3, "outdated": changed}
 
 
+def same_source(stored: str | None, label: str | None) -> bool:
+    """Whether two labels of a user's code agree. Those of versions 1 and 2 end in further digests."""
+    return str(stored).startswith(str(label))
+
+
 def folder_digest(settings: dict[str, Any], *methods: dict[str, Any]) -> str:
     """The end of a default folder's name, from the options that are not at their defaults.
 

@@ -66,7 +66,7 @@ def _from_user(own: Callable[..., Any], outputs: int, example: Any) -> BoundNetw
             f"network(outputs) gave a {type(made).__name__}. Return a linen, NNX or Equinox module, "
             "a Network(init, apply) or a StatefulNetwork."
         )
-    return library.from_module(made, make)._replace(weights=not seeded)
+    return library.from_module(made, make)._replace(brings_weights=not seeded)
 
 
 def _is_module(made: Any, library: str) -> bool:
@@ -100,4 +100,4 @@ def _on_backbone(backbone: Backbone, head: BoundNetwork) -> BoundNetwork:
         return function(params["params"], state, backbone.apply(params["backbone"], x), *key)
 
     apply, features = (functools.partial(above, function) for function in (head.apply, head.features))
-    return BoundNetwork(init, apply, features, head.weights)
+    return BoundNetwork(init, apply, features, head.brings_weights)

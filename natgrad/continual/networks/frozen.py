@@ -61,4 +61,4 @@ def partly_frozen(
         outputs, own = call(network.apply, params, state, x, key)
         return outputs, state._replace(own=own)
 
-    return BoundNetwork(init, apply, functools.partial(call, network.features), network.weights)
+    return BoundNetwork(init, apply, functools.partial(call, network.features), network.brings_weights)

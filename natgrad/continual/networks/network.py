@@ -49,13 +49,13 @@ class StatefulNetwork(NamedTuple):
 class BoundNetwork(NamedTuple):
     """The one form that networks of every library take: a `StatefulNetwork` bound to its inputs' shape.
 
-    So `init` needs only a key. `weights` says that they came with the network, the same for every seed.
+    So `init` needs only a key. With `brings_weights` it ignores that, and every seed gets the same.
     """
 
     init: Callable[[jax.Array], tuple[PyTree, PyTree]]
     apply: Callable[..., Any]
     features: Callable[..., Any] | None = None
-    weights: bool = False
+    brings_weights: bool = False
 
 
 class NetworkState(NamedTuple):
