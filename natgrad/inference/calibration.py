@@ -184,10 +184,11 @@ def pit_values(
     needed = likelihood.target_shape(f)
     if y.ndim != len(needed) or any(n not in (None, size) for n, size in zip(needed, y.shape, strict=True)):
         raise ValueError(f"Targets {y.shape} do not fit outputs {f.shape} under {likelihood}.")
-    try:
-        upper, mass = likelihood.target_cdf(f, y)
-    except NotImplementedError:
-        raise TypeError(f"The distribution function of {likelihood} is not known to pit_values.") from None
+    if not likelihood.provides("target_cdf"):
+        raise TypeError(
+            f"The distribution function of {likelihood} is not known to pit_values. Give it a `target_cdf`."
+        )
+    upper, mass = likelihood.target_cdf(f, y)
     if np.isnan(f).any() or not np.all(likelihood.in_support(f, y)) or (mass is not None and (y % 1).any()):
         raise ValueError(f"The outputs hold NaN, or {likelihood} cannot draw some of the targets.")
     if mass is None:

@@ -33,17 +33,17 @@ def check(likelihood: Likelihood, outputs: Array, key: Array) -> None:
         raise ValueError(f"{name}.log_prob has a gradient that is not finite at targets from its `sample`.")
 
     centred = scores - scores.mean(0)
-    telling = (centred**4).mean(0) < _DRAWS / _EVENTS * (centred**2).mean(0) ** 2
-    telling &= scores.std(0) > _ROUNDING * np.abs(scores.mean(0))  # or every draw was the same target
-    if (telling & _departs(scores, 0.0, _ROUNDING * scores.std(0))).any():
+    reliable = (centred**4).mean(0) < _DRAWS / _EVENTS * (centred**2).mean(0) ** 2
+    reliable &= scores.std(0) > _ROUNDING * np.abs(scores.mean(0))  # or every draw was the same target
+    if (reliable & _departs(scores, 0.0, _ROUNDING * scores.std(0))).any():
         raise ValueError(
             f"{name}.sample disagrees with its `log_prob`: the score of its draws does not average to 0. "
             "Check that both use the same parameters, and that log_prob drops no term with the outputs."
         )
     if not likelihood.has_root:
         return
-    telling |= (scores == 0).all(0) & (stated > _EVENTS / _DRAWS)  # log_prob ignores this direction
-    if (wrong := telling & (_departs(scores**2, stated, _ROUNDING * stated) | np.isnan(stated))).any():
+    reliable |= (scores == 0).all(0) & (stated > _EVENTS / _DRAWS)  # log_prob ignores this direction
+    if (wrong := reliable & (_departs(scores**2, stated, _ROUNDING * stated) | np.isnan(stated))).any():
         term, direction = np.argwhere(wrong)[0]
         raise ValueError(
             f"{name}.root disagrees with its `log_prob` and `sample`. At the outputs {terms[term]}, root "

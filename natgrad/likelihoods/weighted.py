@@ -61,5 +61,8 @@ class Weighted(Likelihood):
     def is_tempered(self) -> bool:
         return True
 
+    def provides(self, method: str) -> bool:
+        return super().provides(method) and self.likelihood.provides(method)
+
     def target_cdf(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         return self.likelihood.target_cdf(outputs, targets)

@@ -188,6 +188,17 @@ def test_targets_that_the_model_cannot_draw_are_refused(outputs, targets):
         pit_values(likelihoods.Poisson(), outputs, targets, key=KEY)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_subclass_with_another_density_does_not_get_its_parents_transform(weighted):
+    class Heavier(likelihoods.Gaussian):
+        def log_prob(self, outputs, targets):
+            return jax.scipy.stats.cauchy.logpdf(targets, outputs)
+
+    likelihood = likelihoods.Weighted(Heavier(), 2.0) if weighted else Heavier()
+    with pytest.raises(TypeError, match="target_cdf"):
+        pit_values(likelihood, [0.0], [1.0], key=KEY)
+
+
 def test_the_diagrams_draw_the_numbers():
     left, right = Figure().subplots(1, 2)
     reliability_diagram([0.6, 0.75, 0.1, 1.0], [1, 0, 0, 1], bins=4, ax=left)
