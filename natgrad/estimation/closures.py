@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from natgrad.checks import PyTree
+from natgrad.likelihoods import Likelihood
 from natgrad.model import Batch, Composite, Model, Objective, data_faults, parts_of, shapes_of
 from natgrad.sharding import auto_sharded
 from natgrad.tracing.digest import digest
@@ -19,7 +20,7 @@ from natgrad.tracing.digest import digest
 def retraced(model: Objective, params: PyTree, data: Any) -> Any:
     """The same model, equal to an earlier result only if it still computes the same on data from `as_data`.
 
-    It costs one trace of `apply` and of the likelihood, and no arithmetic.
+    It costs one trace of `apply`, and of a likelihood that holds the user's code or arrays.
     """
     if isinstance(model, Composite):
         return Composite({name: retraced(term, params, data[name]) for name, term in model.terms.items()})
@@ -33,6 +34,8 @@ def _all_that_is_read(model: Model, params: PyTree, batch: Batch) -> list[Any]:
     results = list(outputs)
     for (name, part, own), f in zip(parts_of(model, batch), outputs, strict=True):
         likelihood = part.likelihood
+        if _compares_by_value(likelihood):
+            continue
         if own.targets is not None:
             data_faults(likelihood, f, own, name)  # which names a wrong shape before `log_prob` meets it
             results.append(likelihood.log_prob(f, own.targets))
@@ -41,6 +44,13 @@ def _all_that_is_read(model: Model, params: PyTree, batch: Batch) -> list[Any]:
         elif likelihood.provides("sample"):
             results.append(likelihood.sampled_score(jax.random.key(0), f))
     return results
+
+
+def _compares_by_value(likelihood: Likelihood) -> bool:
+    """Whether it is one of natgrad's own and holds only numbers, so that `==` tells all that it computes."""
+    return type(likelihood).__module__.startswith("natgrad.likelihoods.") and all(
+        isinstance(x, int | float | None) for x in vars(likelihood).values()
+    )
 
 
 @dataclass(frozen=True)

@@ -74,30 +74,35 @@ def fisher(
         raise ValueError('estimator="sampled" draws random targets: pass key=jax.random.key(0).')
     space, dtype = Space.of(params), working_dtype(params)
     request = Request(structure, estimator, chunk_size, max_factor_size, strict)
+    reading = functools.partial(read, request, model, params, data, models={})
     if structure == "implicit":
-        return implicit(params, read(request, model, params, data), estimator, chunk_size, key)
+        return implicit(params, reading(), estimator, chunk_size, key)
     if structure == "dense":
         require_dense_room(
             space.size, dtype, 'Use structure="implicit" for exact products, or "kfac" or "diagonal".'
         )
     if structure != "ekfac":
-        return _explicit(request, model, params, data, key)
+        return _explicit(request, params, reading(), key)
     if isinstance(data, Iterator):
         raise ValueError(
             'structure="ekfac" reads the data twice, which an iterator cannot be. Pass a list of batches.'
         )
-    kfac = _explicit(request._replace(structure="kfac"), model, params, data, key)
-    ekfac = _explicit(request, model, params, data, key, _eigenvectors(kfac))
+    kfac = _explicit(request._replace(structure="kfac"), params, reading(), key)
+    ekfac = _explicit(request, params, reading(), key, _eigenvectors(kfac))
     changed = ~jnp.isclose(kfac.count, ekfac.count, rtol=_COUNT_TOLERANCE)
     return guard(ekfac, {'structure="ekfac" reads the data twice, but got other data. Pass a list.': changed})
 
 
 def _explicit(
-    request: Request, model: Objective, params: PyTree, data: Any, key: Array | None, bases: Any = ()
+    request: Request,
+    params: PyTree,
+    pieces: Iterator[tuple[CheckedRows, ...]],
+    key: Array | None,
+    bases: Any = (),
 ) -> Operator:
     """Read the data once, add up its sums, and divide them by Σ w."""
     sums = None
-    for items in read(request, model, params, data):
+    for items in pieces:
         more = _sums(request, params, items, key, bases)
         sums = jax.block_until_ready(more if sums is None else _add(sums, more))  # so that no queue builds up
     operator, empty, finite = _finish(sums, bases)

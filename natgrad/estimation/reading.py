@@ -16,7 +16,7 @@ from natgrad.estimation.chunks import slabs
 from natgrad.estimation.closures import retraced
 from natgrad.estimation.estimators import require_few_outputs
 from natgrad.estimation.examples import as_one_example
-from natgrad.model import Batch, Model, Objective, Part, as_data, data_faults, parts_of, row_count
+from natgrad.model import Batch, Model, Objective, Part, as_data, data_faults, parts_of, row_count, shapes_of
 from natgrad.sharding import auto_sharded
 
 NO_WEIGHT = "All weights are zero, so there is nothing to average. Give some row a positive weight."
@@ -27,6 +27,10 @@ NOT_FINITE = NotFinite(
 _SINGLE_ROWS = (
     "The examples are coupled, as under BatchNorm in training mode, but every batch has only one row, so the "
     "model sees no batch. Pass the batches that it trains on, or evaluate with running statistics."
+)
+_CHANGED = (
+    "What the model closes over changed while the stream was read, but it is read once for all batches. Pass "
+    "what changes as each batch's `context`, or call natgrad once for each value."
 )
 
 
@@ -53,10 +57,15 @@ class CheckedRows(NamedTuple):
     validity: Array  # 1; NaN for a fault that a trace kept from raising; 0 where the part has no rows left
 
 
-def read(request: Request, model: Objective, params: PyTree, data: Any) -> Iterator[tuple[CheckedRows, ...]]:
-    """The data, checked, in pieces that each have rows for every part of the objective."""
+def read(
+    request: Request, model: Objective, params: PyTree, data: Any, models: dict[tuple, Objective]
+) -> Iterator[tuple[CheckedRows, ...]]:
+    """The data, checked, in pieces that each have rows for every part of the objective.
+
+    `models` is for `retraced_batches`.
+    """
     readers: dict[str, _Reader] = {}
-    for current, batch in retraced_batches(model, params, data):
+    for current, batch in retraced_batches(model, params, data, models):
         each = []
         for part in parts_of(current, batch):
             if part.name not in readers:
@@ -96,29 +105,33 @@ class _Reader:
         return items
 
 
-def retraced_batches(model: Objective, params: PyTree, data: Any) -> Iterator[tuple[Objective, Any]]:
-    """Each of `batches`, after the model as `retraced` for it. That takes one trace for each shape."""
-    models: dict[tuple, Objective] = {}
-    for batch in batches(model, data):
-        leaves, structure = jax.tree.flatten(batch)
-        if (shapes := (structure, *map(np.shape, leaves))) not in models:
-            models[shapes] = retraced(model, params, batch)
-        yield models[shapes], batch
+def retraced_batches(
+    model: Objective, params: PyTree, data: Any, models: dict[tuple, Objective] | None = None
+) -> Iterator[tuple[Objective, Any]]:
+    """Each batch of a stream, or the one that `data` is, after the model as `retraced` for it.
 
-
-def batches(model: Objective, data: Any) -> Iterator[Any]:
-    """Each batch of a stream, or the one that `data` is, in the form that `model` takes."""
+    That takes one trace for each shape, which `models` can keep for a second reading. A loader runs the
+    user's code between batches, so one more trace at its end checks that the model has stayed the same.
+    """
     one = isinstance(data, tuple | np.ndarray | jax.Array | Mapping) or not isinstance(data, Iterable)
-    batch = None
-    for item in [data] if one else data:
+    models, count = {} if models is None else models, 0
+    for count, item in enumerate([data] if one else data, 1):
         if isinstance(item, np.ndarray | jax.Array) and not one:
             raise TypeError(
                 "A list is a stream of batches, but this one holds a bare array. For one batch, pass a tuple "
                 "(inputs, targets) or a natgrad.Batch."
             )
-        yield (batch := as_data(model, item))
-    if batch is None:
+        batch = as_data(model, item)
+        leaves, structure = jax.tree.flatten(batch)
+        if (types := (structure, *map(jax.typeof, leaves))) not in models:
+            models[types] = retraced(model, params, batch)
+        if count == 1:
+            first, shapes = models[types], shapes_of(batch)
+        yield models[types], batch
+    if count == 0:
         raise ValueError("The data is empty: it has no rows. An iterator that was read before has none left.")
+    if count > 1 and not isinstance(data, list) and retraced(model, params, shapes) != first:
+        raise ValueError(_CHANGED)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -1,25 +1,28 @@
 """What a function computes at this moment, with the values that it closes over: a digest, or a recording."""
 
 import hashlib
+import os
 import re
 import uuid
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from natgrad.checks import PyTree
 from natgrad.tracing.derivatives import pullback
-from natgrad.tracing.interpreter import CUSTOM_RULES, Interpreter, opened
+from natgrad.tracing.interpreter import CUSTOM_RULES, Interpreter, equations, opened
 from natgrad.tracing.noise import is_typed_key
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _JAX_VALUES = (jax.Array, jax.core.Tracer, jax.Ref)
-_immutable: dict[int, str] = {}  # the digests of live JAX arrays, by id
+_SCALAR_BYTES = 16
+_remembered: dict[int, str] = {}  # the text of live objects that cannot change, by id
 
 
 def digest(function: Callable[..., Any], *args: PyTree) -> str:
@@ -29,7 +32,7 @@ def digest(function: Callable[..., Any], *args: PyTree) -> str:
     version of JAX. A callback to the host counts by its name alone.
     """
     jaxpr = jax.make_jaxpr(lambda *args: function(*args))(*args)  # JAX keeps the traces of a known function
-    return hashlib.sha256("\n".join(_lines(jaxpr, rules=True)).encode()).hexdigest()
+    return _joined(_lines(jaxpr, rules=True))
 
 
 def recorded(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -52,25 +55,33 @@ def recorded(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
 
 def _lines(closed: Any, rules: bool) -> Iterator[str]:
-    """The jaxpr as text. JAX's own text leaves out the constants' values and the rules."""
+    """The jaxpr as text. JAX's own text is slow, and leaves out the constants' values and the rules."""
     jaxpr, numbers = opened(closed), {}  # type: ignore[var-annotated]
 
-    def names(variables: Any) -> str:
-        return " ".join(
-            f"{_contents(v.val) if isinstance(v, Literal) else numbers.setdefault(v, len(numbers))}:{v.aval}"
+    def names(variables: Any) -> list[Any]:
+        return [
+            (_contents(v.val), v.aval) if isinstance(v, Literal) else numbers.setdefault(v, len(numbers))
             for v in variables
-        )
+        ]
 
+    given = [*jaxpr.constvars, *jaxpr.invars]
     yield from map(_contents, getattr(closed, "consts", ()))
-    yield names([*jaxpr.constvars, *jaxpr.invars])
+    yield f"{names(given)}: {[v.aval for v in given]}"
     for eqn in jaxpr.eqns:
         yield f"{names(eqn.outvars)} = {eqn.primitive.name} {names(eqn.invars)}"
+        if eqn.primitive.name == "jit":  # JAX itself takes a compiled function to be unchanging
+            yield _once(eqn.params["jaxpr"], lambda inner: _joined(_lines(inner, rules=True)))
+            continue
         for name, value in sorted(eqn.params.items()):
             yield name
             yield from _parameter(value, rules)
-        if rules and eqn.primitive.name in CUSTOM_RULES:
+        if rules and eqn.primitive.name in CUSTOM_RULES and not _is_relu(eqn):
             yield from _rule(eqn)
-    yield names(jaxpr.outvars)
+    yield str(names(jaxpr.outvars))
+
+
+def _joined(lines: Iterator[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
 def _parameter(value: Any, rules: bool) -> Iterator[str]:
@@ -84,7 +95,17 @@ def _parameter(value: Any, rules: bool) -> Iterator[str]:
         yield _ADDRESS.sub("", repr(value))
 
 
-def _rule(eqn: Any) -> Iterator[str]:
+def _is_relu(eqn: JaxprEqn) -> bool:
+    """Whether this is JAX's own ReLU, whose rule is common, slow to trace, and reads nothing."""
+    body = opened(eqn.params["call_jaxpr"])
+    source = body.debug_info.func_src_info or ""
+    wrapped = any(
+        inner.primitive.name in CUSTOM_RULES for inner in equations(body)
+    )  # to give it another rule
+    return source.startswith(f"relu at {os.path.dirname(jax.__file__)}{os.sep}") and not wrapped
+
+
+def _rule(eqn: JaxprEqn) -> Iterator[str]:
     try:
         jaxpr = jax.make_jaxpr(pullback(eqn))(*([v.aval for v in side] for side in (eqn.invars, eqn.outvars)))
     except Exception:  # a rule may refuse, which matters only to whoever takes that derivative
@@ -92,19 +113,28 @@ def _rule(eqn: Any) -> Iterator[str]:
     yield from _lines(jaxpr, rules=False)
 
 
+def _once(value: Any, text: Callable[[Any], str]) -> str:
+    """`text(value)`, remembered for as long as `value` lives."""
+    if id(value) not in _remembered:
+        _remembered[id(value)] = text(value)
+        weakref.finalize(value, _remembered.pop, id(value), None)
+    return _remembered[id(value)]
+
+
 def _contents(value: Any) -> str:
     """A JAX array cannot change, so it is read once. A tracer or a reference is known by its identity."""
-    if not isinstance(value, _JAX_VALUES):
-        return _hashed(value)
-    if id(value) not in _immutable:
-        unreadable = isinstance(value, jax.core.Tracer | jax.Ref)
-        _immutable[id(value)] = uuid.uuid4().hex if unreadable else _hashed(value)
-        weakref.finalize(value, _immutable.pop, id(value))
-    return _immutable[id(value)]
+    if isinstance(value, jax.core.Tracer | jax.Ref):
+        return _once(value, lambda _: uuid.uuid4().hex)
+    return _once(value, _checksum) if isinstance(value, jax.Array) else _checksum(value)
 
 
-def _hashed(array: Any) -> str:
+def _checksum(array: Any) -> str:
+    """A NumPy array is read at each call, so this makes no copy, and uses a CRC for its speed."""
     if is_typed_key(array):
         with jax.ensure_compile_time_eval():
             array = jax.random.key_data(array)
-    return hashlib.sha256(np.asarray(array).tobytes()).hexdigest()
+    array = np.asarray(array)
+    if array.nbytes <= _SCALAR_BYTES:
+        return array.tobytes().hex()
+    order: Any = "F" if np.isfortran(array) else "C"
+    return f"{order}{zlib.crc32(array.ravel(order).view(np.uint8).data)}"

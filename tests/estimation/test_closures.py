@@ -51,6 +51,47 @@ def test_a_value_that_only_a_derivative_rule_reads():
         assert natgrad.fisher(model, W, BATCH).trace() == gain**2
 
 
+def test_a_surrogate_gradient_for_relu():
+    surrogate = jax.custom_jvp(jax.nn.relu)
+    surrogate.defjvps(lambda tangent, *_: gain * tangent)
+    model = Model(lambda w, x: surrogate(x @ w), Gaussian())
+    for gain in (1.0, 3.0):
+        assert natgrad.fisher(model, W, BATCH).trace() == gain**2
+
+
+def test_an_attribute_that_a_method_reads():
+    class Network:
+        def apply(self, w, x):
+            return jax.jit(lambda f: self.gain * f)(x @ w)
+
+    network = Network()
+    model = Model(network.apply, Gaussian())
+    for network.gain in (1.0, 3.0):
+        assert natgrad.fisher(model, W, BATCH).trace() == network.gain**2
+
+
+def test_a_matrix_that_is_replaced_by_its_transpose():
+    matrix = np.triu(np.ones((3, 3)))
+    model = Model(lambda w, x: x @ mixing @ w, Gaussian())
+    for mixing in (matrix, matrix.T):
+        F = natgrad.fisher(model, np.ones(3), Batch(np.ones((2, 3))))
+        np.testing.assert_allclose(F.diagonal(), mixing.sum(0) ** 2)
+
+
+def test_a_loader_that_changes_the_model_is_refused():
+    gain = 1.0
+
+    def loader(gains):
+        nonlocal gain
+        for gain in gains:  # noqa: B007
+            yield BATCH
+
+    model = Model(lambda w, x: gain * x @ w, Gaussian())
+    assert natgrad.fisher(model, W, loader([3.0, 3.0])).trace() == 9
+    with pytest.raises(ValueError, match="changed while the stream was read"):
+        natgrad.fisher(model, W, loader([3.0, 1.0]))
+
+
 def test_a_value_that_only_the_likelihood_reads():
     class Annealed(natgrad.likelihoods.Likelihood):
         def log_prob(self, outputs, targets):
@@ -71,15 +112,16 @@ def test_a_traced_value_under_the_users_own_jit():
     assert jax.jit(trace)(3.0) == 9
 
 
-def test_a_second_call_traces_once_and_compiles_nothing(caplog):
+@pytest.mark.parametrize("structure", ["diagonal", "ekfac"])
+def test_a_second_call_traces_once_and_compiles_nothing(structure, caplog):
     calls = []
 
     def apply(w, x):
         calls.append(1)
         return jax.nn.relu(x * jnp.array([[2.0]])) @ w
 
-    natgrad.fisher(Model(apply, Gaussian()), W, [BATCH] * 2)
+    natgrad.fisher(Model(apply, Gaussian()), W, [BATCH] * 2, structure=structure)
     calls.clear()
     with jax.log_compiles():
-        natgrad.fisher(Model(apply, Gaussian()), 2 * W, [BATCH] * 3)
+        natgrad.fisher(Model(apply, Gaussian()), 2 * W, [BATCH] * 3, structure=structure)
     assert len(calls) == 1 and "Compiling" not in caplog.text
