@@ -46,6 +46,11 @@ def is_float(leaf: Any) -> bool:
     return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.floating)
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether `leaf` is a typed random key, or an array of them."""
+    return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+
+
 def promoted(*dtypes: Any) -> Any:
     """The narrowest type that holds float32 and all of `dtypes`."""
     with jax.numpy_dtype_promotion("standard"):

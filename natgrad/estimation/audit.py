@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from natgrad.checks import PyTree, is_float, known
+from natgrad.checks import PyTree, is_float, is_key, known
 from natgrad.estimation.chunks import default_chunk_size, over_chunks, slabs
 from natgrad.estimation.examples import PerExample, separately
 from natgrad.estimation.layers import LayerValues
@@ -36,7 +36,7 @@ from natgrad.model import (
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Space, as_float, working_dtype
 from natgrad.sharding import auto_sharded
-from natgrad.tracing.noise import is_typed_key, without_noise
+from natgrad.tracing.noise import without_noise
 
 COUPLED = (
     "The examples are coupled: {evidence}. That happens under BatchNorm in training mode and in graph "
@@ -54,13 +54,11 @@ def _output_tolerance(eps: float) -> float:
 
 
 def _gradient_tolerance(eps: float) -> float:
-    return eps**0.25  # rounding can tip a ReLU, which moves the gradient far more than the output
+    return eps**0.25  # rounding can switch a ReLU, which moves the gradient far more than the output
 
 
 def _neighbour_tolerance(eps: float) -> float:
-    return max(
-        eps / 2, _FLOAT32 ** (2 / 3)
-    )  # a row rounds otherwise only if it moves, as when rows are sorted
+    return max(eps / 2, _FLOAT32 ** (2 / 3))  # a row rounds otherwise only if it moves, as in a sort
 
 
 def _cancellation(eps: float) -> float:
@@ -92,7 +90,7 @@ class Audit:
 
     def __init__(self, model: Model, params: PyTree, max_factor_size: int = MAX_FACTOR_SIZE) -> None:
         self.model, self.params, self._limit = model, params, max_factor_size
-        self._settled, self._found = False, {}  # type: ignore[var-annotated]
+        self._audited, self._found = False, {}  # type: ignore[var-annotated]
 
     def survey(self, batch: Batch) -> Survey:
         return _survey.eval_shape(self.model, self.params, shapes_of(batch))
@@ -102,23 +100,23 @@ class Audit:
         survey, n = self.survey(batch), row_count(batch)
         if not survey.runs_alone:
             return {COUPLED.format(evidence="`apply` does not work alike on any number of rows"): True}
-        if self._found or (self._settled and (survey.proven or n == 1)):
+        if self._found or (self._audited and (survey.proven or n == 1)):
             return self._found
         if survey.proven:
-            self._settled = True
-            return self._worded(self._compare(next(slabs(batch)), proven=True, gradients=True))
-        if self._settled:
-            return self._worded(self._compare(batch, proven=False, gradients=False))
+            self._audited = True
+            return self._as_faults(self._compare(next(slabs(batch)), proven=True, gradients=True))
+        if self._audited:
+            return self._as_faults(self._compare(batch, proven=False, gradients=False))
         if n == 1:
             if not _takes_two_rows.eval_shape(self.model, self.params, shapes_of(batch)):
                 return {}
-            batch = _with_partner(batch)
-        self._settled = known(_rows_differ(batch.inputs)) is not False
+            batch = _with_second_row(batch)
+        self._audited = known(_rows_differ(batch.inputs)) is not False
         fitting = max(2, capacity() // (2 * survey.bytes_per_row))
         if n <= fitting:
-            return self._worded(self._compare(batch, proven=False, gradients=True))
+            return self._as_faults(self._compare(batch, proven=False, gradients=True))
         first = self._compare(map_rows(lambda x: x[:fitting], batch), proven=False, gradients=True)
-        return self._worded(_either(first, self._compare(batch, proven=False, gradients=False)))
+        return self._as_faults(_either(first, self._compare(batch, proven=False, gradients=False)))
 
     def _compare(self, batch: Batch, *, proven: bool, gradients: bool) -> _Finding:
         batch = batch._replace(targets=None)
@@ -129,7 +127,7 @@ class Audit:
                 f"JAX cannot take the gradient of `apply`, so it has no Fisher: {error}"
             ) from error
 
-    def _worded(self, finding: _Finding) -> dict[str, Any]:
+    def _as_faults(self, finding: _Finding) -> dict[str, Any]:
         if known(finding.outputs) is None:
             flag = finding.outputs | finding.leaves.any()
             return {COUPLED.format(evidence="rows depend on each other"): flag}
@@ -160,14 +158,14 @@ def _survey(model: Model, params: PyTree, batch: Batch) -> Survey:
 def _takes_two_rows(model: Model, params: PyTree, batch: Batch) -> tuple:
     """Empty for a model that is written for one row, whose examples cannot meet."""
     try:
-        model.outputs(params, _with_partner(batch))
+        model.outputs(params, _with_second_row(batch))
     except Exception:
         return ()
     return (True,)
 
 
 @jax.jit
-def _with_partner(batch: Batch) -> Batch:
+def _with_second_row(batch: Batch) -> Batch:
     """A batch of one row, with a second that differs. Each entry shrinks, and so stays in its domain."""
 
     def shrunk(x: Array) -> Array:
@@ -225,7 +223,7 @@ def _against_sites(examples: PerExample, batch: Batch, limit: int, gradients: bo
 
     def chunk_sums(chunk: Batch, rows: Array) -> tuple[Array, dict[int, Array]]:
         alone, pull, seen = examples.backward(layers, chunk, rows)
-        differs = _rows_off(alone, chunk.targets[0], chunk.weights, typical, examples.eps)
+        differs = _outputs_disagree(alone, chunk.targets[0], chunk.weights, typical, examples.eps)
         sums = {i: jnp.zeros_like(x) for i, x in expected.items()}
         if gradients:
             at_sites, outside = pull(zero_masked(chunk.targets[1], chunk.weights))
@@ -238,7 +236,9 @@ def _against_sites(examples: PerExample, batch: Batch, limit: int, gradients: bo
 
     size = default_chunk_size(examples, sum(examples.leaves[i].size for i in examples.outside(layers)))
     differs, sums = over_chunks(chunk_sums, batch._replace(targets=(outputs, cotangent)), 0, size)
-    return _Finding(differs > 0, _leaves_off(examples, sums, expected, _gradient_tolerance(examples.eps)))
+    return _Finding(
+        differs > 0, _gradients_disagree(examples, sums, expected, _gradient_tolerance(examples.eps))
+    )
 
 
 def _with_other_neighbours(examples: PerExample, batch: Batch, gradients: bool) -> _Finding:
@@ -250,7 +250,7 @@ def _with_other_neighbours(examples: PerExample, batch: Batch, gradients: bool) 
     stays = np.random.default_rng(0).permutation(n) % 2 == 0
     weights = stays if batch.weights is None else zero_masked(batch.weights, jnp.asarray(stays))
     others = jax.tree.map(
-        lambda x: x if is_typed_key(x) else jnp.where(expand(stays, x), x, jnp.roll(x, 1, 0)), batch.inputs
+        lambda x: x if is_key(x) else jnp.where(expand(stays, x), x, jnp.roll(x, 1, 0)), batch.inputs
     )
     (first, _, before), (second, _, after) = (
         _response(
@@ -262,7 +262,9 @@ def _with_other_neighbours(examples: PerExample, batch: Batch, gradients: bool) 
         for x in (batch.inputs, others)
     )
     gap, size = (_squares(x, weights).sum() for x in (first - second, first))
-    on_leaves = _leaves_off(examples, after, before, 4 * _output_tolerance(_FLOAT32) + 2 * examples.eps)
+    on_leaves = _gradients_disagree(
+        examples, after, before, 4 * _output_tolerance(_FLOAT32) + 2 * examples.eps
+    )
     return _Finding(gap > _neighbour_tolerance(examples.eps) ** 2 * size, on_leaves)
 
 
@@ -273,7 +275,7 @@ def _differs_without_noise(examples: PerExample, batch: Batch) -> Array:
     if together is None or alone is None:
         return jnp.array(False)
     typical = _mean_square(together, batch)
-    return _rows_off(alone, together, batch.weights, typical, examples.eps)
+    return _outputs_disagree(alone, together, batch.weights, typical, examples.eps)
 
 
 def _response(
@@ -301,14 +303,14 @@ def _mean_square(x: Array, batch: Batch) -> Array:
     return _squares(x, batch.weights).sum() / counted_rows(batch).sum(dtype=x.dtype)
 
 
-def _rows_off(alone: Array, together: Array, weights: Any, typical: Array, eps: float) -> Array:
+def _outputs_disagree(alone: Array, together: Array, weights: Any, typical: Array, eps: float) -> Array:
     """Whether any row's outputs differ, beside their own squared length and a `typical` one."""
     gap, size = _squares(alone - together, weights), _squares(together, weights) + typical
     lost = zero_masked(jnp.isfinite(together) & ~jnp.isfinite(alone), weights)
     return (gap > _output_tolerance(eps) ** 2 * size).any() | lost.any()
 
 
-def _leaves_off(
+def _gradients_disagree(
     examples: PerExample, actual: dict[int, Array], expected: dict[int, Array], tolerance: float
 ) -> Array:
     def squares(tree: dict[int, Array]) -> Array:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.checks import PyTree, is_float
+from natgrad.checks import PyTree, is_float, is_key
 from natgrad.estimation.layers import Cotangents, Layer
 from natgrad.model import Batch, Model, map_rows, row_count
 from natgrad.operators.space import Space, working_dtype
@@ -99,7 +99,7 @@ class PerExample:
         Some primitives have no batching rule, and the draws from a raw "rbg" key change under `vmap`.
         """
         keys = [jax.tree.leaves(self.context)[i] for i in self.keys]
-        if all(noise.is_typed_key(key) or key.shape[-1] == _THREEFRY_WORDS for key in keys):
+        if all(is_key(key) or key.shape[-1] == _THREEFRY_WORDS for key in keys):
             try:
                 return jax.vmap(function)(*args)
             except Exception:  # if `vmap` was not the cause, the loop raises it again
@@ -165,14 +165,12 @@ class PerExample:
                 (_RBG_WORDS,),
             ]
 
-        found = {
-            i: x for i, x in enumerate(jax.tree.leaves(self.context)) if noise.is_typed_key(x) or is_raw(x)
-        }
+        found = {i: x for i, x in enumerate(jax.tree.leaves(self.context)) if is_key(x) or is_raw(x)}
         if not found:
             return []
         jaxpr, prime = on_prime_rows(*self._on_rows)
         shapes = noise.raw_key_shapes(jaxpr) | {(_THREEFRY_WORDS,)}
-        keys = [i for i, x in found.items() if noise.is_typed_key(x) or {x.shape, x.shape[-1:]} & shapes]
+        keys = [i for i, x in found.items() if is_key(x) or {x.shape, x.shape[-1:]} & shapes]
         sources = sources_of_row_noise(jaxpr, prime)
         return [i for i in keys if len(self.leaves) + i in sources]
 
@@ -187,15 +185,11 @@ class WholeBatch:
         return self.model.outputs(params, Batch(jax.tree.map(lambda x: x[0], inputs), context=context))[None]
 
 
-def as_one_example(model: Model, params: PyTree, batch: Batch) -> tuple[Model, PyTree, Batch]:
+def as_one_example(model: Model, batch: Batch) -> tuple[Model, Batch]:
     """A coupled batch as a single example whose tokens are its rows."""
     if batch.weights is None:
         batch = batch._replace(weights=jnp.ones(row_count(batch), jnp.float32))
-    return (
-        Model(WholeBatch(model), model.likelihood),
-        params,
-        map_rows(lambda x: jnp.asarray(x)[None], batch),
-    )
+    return Model(WholeBatch(model), model.likelihood), map_rows(lambda x: jnp.asarray(x)[None], batch)
 
 
 def separately(model: Model, params: PyTree, batch: Batch) -> PerExample | None:
@@ -203,7 +197,8 @@ def separately(model: Model, params: PyTree, batch: Batch) -> PerExample | None:
     try:
         examples = PerExample(model, params, batch)
     except Exception:
-        PerExample(*as_one_example(model, params, batch))  # raises if the batch size was not the cause
+        whole, example = as_one_example(model, batch)
+        PerExample(whole, params, example)  # raises if the batch size was not the cause
         return None
     alike = examples.trace.output.shape == jax.eval_shape(model.outputs, params, batch).shape[1:]
     return examples if alike else None

@@ -136,7 +136,7 @@ def implicit(
     dtype, counts = working_dtype(params), []
     stacks: list[BatchStack] = []
     # Copies, which outlive a loader that refills its buffers and a step that donates the parameters.
-    pieces = [[_kept(item, params) for item in items] for items in stream]
+    pieces = [[_copied(item, params) for item in items] for items in stream]
     params, space = jax.tree.map(jnp.array, params), Space.of(params)
     for part, items in enumerate(zip(*pieces, strict=True)):
         count = jnp.asarray(sum(total_weight(x.batch, dtype) * x.validity.astype(dtype) for x in items))
@@ -150,7 +150,7 @@ def implicit(
     return Implicit(space, count, estimator, chunk_size, params, tuple(stacks), scale, roots)
 
 
-def _kept(item: CheckedRows, params: PyTree) -> CheckedRows:
+def _copied(item: CheckedRows, params: PyTree) -> CheckedRows:
     batch = map_rows(jnp.array, masked(item.batch, separate=True))
     return item._replace(model=_recorded.eval_shape(item.model, params, batch), batch=batch)
 

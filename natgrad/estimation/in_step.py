@@ -90,5 +90,5 @@ def _traced(part: Part, params: PyTree) -> TracedPart:
         batch = masked(part.batch, separate=True)
         return TracedPart(model, batch, outputs, True, examples, batch)
     batch = masked(part.batch)
-    whole, _, rows = as_one_example(model, params, batch)
+    whole, rows = as_one_example(model, batch)
     return TracedPart(model, batch, outputs, False, PerExample(whole, params, rows), rows)

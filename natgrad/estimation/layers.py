@@ -32,25 +32,27 @@ class Use(NamedTuple):
 class Term(NamedTuple):
     """Uses that read a block the same way round. In a `swapped` term, the inputs run along the columns.
 
-    Each lane is more positions. The uses of one lane share theirs: they lie in different groups, or make
-    different outputs from the same inputs, as the three parts of a fused attention weight do.
+    The positions come in segments. The uses of one segment share theirs: they lie in different groups, or
+    make different outputs from the same inputs, as the three parts of a fused attention weight do.
     """
 
-    lanes: tuple[tuple[Use, ...], ...]
+    segments: tuple[tuple[Use, ...], ...]
     swapped: bool
 
     @property
     def sites(self) -> list[Site]:
-        return [use.site for lane in self.lanes for use in lane]
+        return [use.site for segment in self.segments for use in segment]
 
     @property
     def positions(self) -> list[int]:
-        return [lane[0].site.positions for lane in self.lanes]
+        return [segment[0].site.positions for segment in self.segments]
 
     def presence(self, groups: int) -> np.ndarray:
         """Whether each group has a use at each position."""
-        lanes = [np.isin(np.arange(groups), np.concatenate([use.groups for use in x])) for x in self.lanes]
-        return np.stack(lanes, 1).repeat(self.positions, 1)
+        segments = [
+            np.isin(np.arange(groups), np.concatenate([use.groups for use in x])) for x in self.segments
+        ]
+        return np.stack(segments, 1).repeat(self.positions, 1)
 
 
 class Layer(NamedTuple):
@@ -109,17 +111,19 @@ class LayerValues:
 
     def inputs(self, term: Term) -> Array:
         """a. A joined bias is one more input, which is 1."""
-        lanes = []
-        for lane in term.lanes:
-            distinct = {use.groups.tobytes(): use for use in lane}.values()
-            lanes.append(functools.reduce(jnp.add, (self._inputs(use, term.swapped) for use in distinct)))
-        a = jnp.concatenate(lanes, 2)
+        segments = []
+        for segment in term.segments:
+            distinct = {use.groups.tobytes(): use for use in segment}.values()
+            segments.append(functools.reduce(jnp.add, (self._inputs(use, term.swapped) for use in distinct)))
+        a = jnp.concatenate(segments, 2)
         return a if self.layer.matrix.bias is None else jnp.concatenate([a, jnp.ones_like(a[..., :1])], -1)
 
     def cotangents(self, term: Term, at_sites: Cotangents) -> Array:
         """g."""
-        lanes = ([self._cotangents(use, at_sites, term.swapped) for use in lane] for lane in term.lanes)
-        return jnp.concatenate([functools.reduce(jnp.add, lane) for lane in lanes], 2)
+        segments = (
+            [self._cotangents(use, at_sites, term.swapped) for use in segment] for segment in term.segments
+        )
+        return jnp.concatenate([functools.reduce(jnp.add, segment) for segment in segments], 2)
 
     def gradients(self, at_sites: Cotangents, bases: Bases = (None, None)) -> Array:
         """Each example's Σₚ aₚ·gₚᵀ as the block, `[examples, groups, rows, cols]`, in the given bases."""
@@ -172,9 +176,7 @@ class LayerValues:
         a = jax.vmap(site.inputs, axis_size=self.size)(*self.seen[site.path])
         if site.kind == "lookup":
             if not np.array_equal(use.inputs, np.arange(size)):
-                a = jnp.asarray(np.append(use.inputs, size), a.dtype)[
-                    a
-                ]  # a row that is out of range stays so
+                a = jnp.asarray(np.append(use.inputs, size), a.dtype)[a]  # out of range stays so
             return _spread(a, use.groups, self._groups, 1)
         a, elsewhere = a.astype(self.dtype), masks_of(site) + output_scales_of(site)
         for scale in (scale for scale in site.view.scales if scale not in elsewhere):

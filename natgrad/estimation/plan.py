@@ -12,7 +12,7 @@ from natgrad.checks import PyTree, is_float, require_count
 from natgrad.estimation.examples import PerExample, as_one_example, separately
 from natgrad.estimation.layers import Layer, Term, Use, masks_of, output_scales_of
 from natgrad.memory import readable
-from natgrad.model import Data, Objective, as_data, parts_of, shapes_of
+from natgrad.model import Data, Objective, Part, as_data, parts_of, shapes_of
 from natgrad.operators.blocks import Atom, Block, extent
 from natgrad.operators.space import working_dtype
 from natgrad.tracing.sites import Site
@@ -69,9 +69,12 @@ def explain(
     batch = shapes_of(as_data(model, batch))
     entries: list[Entry] = []
 
+    def traced(part: Part, params: PyTree) -> PerExample:
+        whole, example = as_one_example(part.model, part.batch)
+        return separately(part.model, params, part.batch) or PerExample(whole, params, example)
+
     def plan(params: PyTree, data: Any) -> None:
-        each = [(part.model, params, part.batch) for part in parts_of(model, data)]
-        parts = [separately(*part) or PerExample(*as_one_example(*part)) for part in each]
+        parts = [traced(part, params) for part in parts_of(model, data)]
         (layers, *_), reasons = find_layers(parts, max_factor_size, strict=strict)
         sizes = {leaf: 0 for layer in layers for leaf in layer.block.leaves}
         sizes |= {layer.block.weight: sum(map(math.prod, layer.factor_shapes)) for layer in layers}
@@ -230,13 +233,15 @@ def _sliced(sites: list[Site], block: Block) -> _Arrangement | None:
 def _terms(uses: list[Use], swaps: dict[Site, bool]) -> tuple[Term, ...]:
     terms: dict[tuple[bool, bool], list[list[Use]]] = {}
     for use in uses:
-        lanes = terms.setdefault((swaps[use.site], use.site.kind == "lookup"), [])
-        lane = next((lane for lane in lanes if all(_share_positions(use, other) for other in lane)), None)
-        if lane is None:
-            lanes.append([use])
+        segments = terms.setdefault((swaps[use.site], use.site.kind == "lookup"), [])
+        segment = next(
+            (segment for segment in segments if all(_share_positions(use, other) for other in segment)), None
+        )
+        if segment is None:
+            segments.append([use])
         else:
-            lane.append(use)
-    return tuple(Term(tuple(map(tuple, lanes)), swapped) for (swapped, _), lanes in terms.items())
+            segment.append(use)
+    return tuple(Term(tuple(map(tuple, segments)), swapped) for (swapped, _), segments in terms.items())
 
 
 def _share_positions(first: Use, second: Use) -> bool:

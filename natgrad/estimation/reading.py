@@ -96,7 +96,7 @@ class _Reader:
         # Under a trace nothing can be measured, so only the jaxpr can vouch for separate rows.
         hidden = None in map(known, coupling.values()) and not self.audit.survey(batch).proven
         if request.takes_whole_batches and (self.coupled or hidden):
-            whole, _, example = as_one_example(model, params, batch)
+            whole, example = as_one_example(model, batch)
             return [CheckedRows(whole, example, self.first_row, guard(jnp.float32(1), faults))]
         validity, items = guard(jnp.float32(1), faults | coupling), []
         for slab in slabs(batch):

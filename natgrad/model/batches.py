@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from natgrad.checks import PyTree, is_float
+from natgrad.checks import PyTree, is_float, is_key
 from natgrad.likelihoods import Likelihood
 
 
@@ -132,18 +132,13 @@ def map_rows(function: Callable[[Any], Any], batch: Batch) -> Batch:
     return Batch(*jax.tree.map(function, batch[:3]))._replace(context=batch.context)
 
 
-def map_batches(function: Callable[[Batch], Any], data: Any) -> Any:
-    """Apply `function` to a Batch, or to each of a `Composite`'s."""
-    return jax.tree.map(function, data, is_leaf=lambda x: isinstance(x, Batch))
-
-
 def shapes_of(data: Any) -> Any:
     """The data with only the shape and dtype of each array that has a batch axis."""
 
     def shape(x: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype)
 
-    return map_batches(lambda batch: map_rows(shape, batch), data)
+    return jax.tree.map(lambda batch: map_rows(shape, batch), data, is_leaf=lambda x: isinstance(x, Batch))
 
 
 def expand(leading: Array, like: Array) -> Array:
@@ -192,21 +187,20 @@ def masked(batch: Batch, *, separate: bool = False) -> Batch:
     if batch.weights is None:
         return batch
     counts, rows = jnp.asarray(batch.weights, bool), counted_rows(batch)
-    donor = jnp.arange(len(rows)) == jnp.argmax(rows)
+    first_counted = jnp.arange(len(rows)) == jnp.argmax(rows)
 
-    def mend(x: Array) -> Array:
-        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+    def harmless(x: Array) -> Array:
+        if is_key(x):
             return x
         x = jnp.asarray(x)
         intact = rows if separate else rows | jnp.isfinite(x).reshape(len(x), -1).all(1)
         if is_float(x) and x.shape[: counts.ndim] == counts.shape:  # −inf stays: it may be an attention mask
             x = jnp.where(expand(counts, x) | (x < jnp.inf), x, 0)
-        copy = (
-            zero_masked(x, donor).sum(0, keepdims=True).astype(x.dtype)
-        )  # indexing would gather a sharded batch
+        # A sum, because indexing would gather a sharded batch.
+        copy = zero_masked(x, first_counted).sum(0, keepdims=True).astype(x.dtype)
         return jnp.where(expand(intact, x), x, copy)
 
-    return batch._replace(inputs=jax.tree.map(mend, batch.inputs))
+    return batch._replace(inputs=jax.tree.map(harmless, batch.inputs))
 
 
 def weighted_mean(terms: Array, weights: Array | None) -> Array:

@@ -121,9 +121,7 @@ class BlockDiagonal(Operator):
             for i, (x, y) in enumerate(zip(self.rest, other.rest, strict=True))
         )
         parts = tuple(
-            (other if self._part(b) is None else self)._merged_part(
-                self if self._part(b) is None else other, b
-            )
+            other._merged_part(self, b) if self._part(b) is None else self._merged_part(other, b)
             for b in blocks
         )
         return replace(self, count=self.count + other.count, blocks=blocks, parts=parts, rest=rest)

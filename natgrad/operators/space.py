@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from natgrad.checks import PyTree, is_float, promoted
+from natgrad.checks import PyTree, is_float, is_key, promoted
 from natgrad.sharding import mesh_of
 
 Leaves = list[Array]
@@ -81,8 +81,7 @@ class Space:
 
 def as_float(leaf: Any) -> Array:
     """A leaf in float32 at least. Keys, and the gradients of integers, hold no numbers and become zeros."""
-    dtype = getattr(leaf, "dtype", float)
-    if dtype == jax.dtypes.float0 or jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    if getattr(leaf, "dtype", float) == jax.dtypes.float0 or is_key(leaf):
         return jnp.zeros(leaf.shape, jnp.float32)
     return jnp.asarray(leaf, working_dtype(leaf))
 

@@ -50,10 +50,7 @@ def convolve(x: Array, kernel: Array, params: dict[str, Any]) -> Array:
         def pull(x: Array, kernel: Array, cotangent: Array) -> Any:
             return jax.vjp(lambda x, kernel: _channels_last(x, kernel, params), x, kernel)[1](cotangent)
 
-        args = [*operands, cotangent]
-        return tuple(
-            Interpreter(rules={"conv_general_dilated": _channels_last})(jax.make_jaxpr(pull)(*args), args)
-        )
+        return Interpreter(rules={"conv_general_dilated": _channels_last}).call(pull, *operands, cotangent)
 
     function.defvjp(lambda *operands: (function(*operands), operands), backward)
     return function(x, kernel)

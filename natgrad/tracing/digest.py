@@ -14,10 +14,9 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from natgrad.checks import PyTree
+from natgrad.checks import PyTree, is_key
 from natgrad.tracing.derivatives import pullback
 from natgrad.tracing.interpreter import CUSTOM_RULES, Interpreter, equations, opened
-from natgrad.tracing.noise import is_typed_key
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _JAX_VALUES = (jax.Array, jax.core.Tracer, jax.Ref)
@@ -130,7 +129,7 @@ def _contents(value: Any) -> str:
 
 def _checksum(array: Any) -> str:
     """A NumPy array is read at each call, so this makes no copy, and uses a CRC for its speed."""
-    if is_typed_key(array):
+    if is_key(array):
         with jax.ensure_compile_time_eval():
             array = jax.random.key_data(array)
     array = np.asarray(array)

@@ -9,12 +9,14 @@ import jax
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from natgrad.checks import PyTree
+
 Path = tuple[int, ...]  # an equation's index, after those of the scans around it
 Seen = dict[Path, list[Array]]
 Probes = Mapping[Path, Array]
 
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")  # never inlined, which would drop the rule
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 
 
 def opened(jaxpr: Any) -> Any:
@@ -79,6 +81,11 @@ class Interpreter:
     def __call__(self, closed: Any, args: Sequence[Any]) -> list[Any]:
         return self.probed(closed, args, {}, ())[0]
 
+    def call(self, function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+        """`function(*args)`, traced and then evaluated by this interpreter."""
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        return jax.tree.unflatten(jax.tree.structure(shapes), self(jaxpr, jax.tree.leaves(args)))
+
     def probed(self, closed: Any, args: Sequence[Any], probes: Probes, scans: Path) -> tuple[list[Any], Seen]:
         """The results, and the other operands of each watched equation.
 
@@ -94,8 +101,8 @@ class Interpreter:
 
         for index, eqn in enumerate(jaxpr.eqns):
             name, operands, path = eqn.primitive.name, read(eqn.invars), (*scans, index)
-            if name in _CALLS:
-                results = self(eqn.params[_CALLS[name]], operands)
+            if name in CALLS:
+                results = self(eqn.params[CALLS[name]], operands)
             elif name == "sharding_constraint":  # it is meant for a whole batch, and would gather one example
                 results = operands
             elif name == "scan":

@@ -7,14 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.checks import PyTree
+from natgrad.checks import PyTree, is_key
 from natgrad.tracing.interpreter import Interpreter, equations, shape_of
 
 _QUIET = 0.4  # what every uniform draw becomes: dropout at a rate of up to 0.6 then keeps every unit
-
-
-def is_typed_key(x: Any) -> bool:
-    return jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
 
 
 def raw_key_shapes(jaxpr: Any) -> set[tuple[int, ...]]:
@@ -27,7 +23,7 @@ def key_for_row(key: Array, row: Array) -> Array:
 
     The result is of Threefry, the only generator whose draws are the same with and without `vmap`.
     """
-    words = jax.random.key_data(key) if is_typed_key(key) else key
+    words = jax.random.key_data(key) if is_key(key) else key
     folded = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
     for word in (*words[2:], row):
         folded = jax.random.fold_in(folded, word)
@@ -36,21 +32,20 @@ def key_for_row(key: Array, row: Array) -> Array:
 
 def folded(keys: Array, row: Array) -> Array:
     """An array of keys with `row` folded into each. Raw keys stay raw, at their length."""
-    if is_typed_key(keys):
+    if is_key(keys):
         return jax.vmap(key_for_row, (0, None))(keys.ravel(), row).reshape(keys.shape)
     each = jax.vmap(key_for_row, (0, None))(keys.reshape(-1, keys.shape[-1]), row)
     return jnp.tile(jax.random.key_data(each), (1, keys.shape[-1] // 2)).reshape(keys.shape)
 
 
 def without_noise(function: Callable[..., Array], *args: PyTree) -> Array | None:
-    """`function(*args)` with every random draw a constant, or None if some draw is out of reach."""
+    """`function(*args)` with every random draw a constant, or None if some draw cannot be replaced."""
 
     def constant(key: Array, params: dict[str, Any]) -> Array:
         width = params["bit_width"]
         return jnp.full(key.shape + params["shape"], int(_QUIET * 2**width), f"uint{width}")
 
-    jaxpr, flat = jax.make_jaxpr(function)(*args), jax.tree.leaves(args)
-    quiet = jax.make_jaxpr(lambda *x: Interpreter(rules={"random_bits": constant})(jaxpr, x))(*flat)
+    quiet = jax.make_jaxpr(lambda *x: Interpreter(rules={"random_bits": constant}).call(function, *x))(*args)
     if any(eqn.primitive.name == "random_bits" for eqn in equations(quiet)):
         return None
-    return Interpreter()(quiet, flat)[0]
+    return Interpreter()(quiet, jax.tree.leaves(args))[0]

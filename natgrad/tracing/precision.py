@@ -34,8 +34,7 @@ def widened(x: Any) -> Any:
 
 def in_float32(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`function(*args)`, with each value of half precision held in float32, and its derivatives too."""
-    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    return jax.tree.unflatten(jax.tree.structure(shapes), _InFloat32()(jaxpr, jax.tree.leaves(args)))
+    return _InFloat32().call(function, *args)
 
 
 class _InFloat32(Interpreter):

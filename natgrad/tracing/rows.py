@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from natgrad.checks import PyTree
-from natgrad.tracing.interpreter import live, opened, scan_split, shape_of
+from natgrad.checks import PyTree, is_key
+from natgrad.tracing.interpreter import CALLS, live, opened, scan_split, shape_of
 
 # A value's state. A positive one is a stride: entry i of its axis of rows belongs to row i // stride % prime.
 _ANY, _MIXED = 0, -1  # it is the same for every row, or independent noise; it may depend on several rows
@@ -34,7 +34,7 @@ shift_right_logical sign sin sinh slice split sqrt square squeeze stack stop_gra
 transpose unstack xor"""
 _SOURCES = {"broadcast_in_dim", "iota", "random_bits", "random_split"}  # these may make an axis of rows
 # Never custom_vjp_call: its backward rule is not in the jaxpr.
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+_CALLS = CALLS | {"custom_jvp_call": "call_jaxpr"}
 
 
 def on_prime_rows(function: Callable[[PyTree, PyTree], Any], shared: PyTree, rows: PyTree) -> tuple[Any, int]:
@@ -101,9 +101,8 @@ def _merged(states: Iterable[int]) -> int:
 def _same(first: Any, second: Any) -> bool:
     if first is second:
         return True
-    concrete = not any(isinstance(x, jax.core.Tracer) for x in (first, second))
-    keys = any(jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key) for x in (first, second))
-    return concrete and not keys and np.array_equal(first, second, equal_nan=True)
+    unreadable = any(isinstance(x, jax.core.Tracer) or is_key(x) for x in (first, second))
+    return not unreadable and np.array_equal(first, second, equal_nan=True)
 
 
 class _Proof:

@@ -62,14 +62,6 @@ def depends_on(function: Callable[[PyTree], Any], argument: PyTree) -> bool:
     return any(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])
 
 
-def _under(rules: Mapping[str, Callable[..., Array]], function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, with `rules` in the place of the primitives that they name."""
-    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    return jax.tree.unflatten(
-        jax.tree.structure(shapes), Interpreter(rules=rules)(jaxpr, jax.tree.leaves(args))
-    )
-
-
 def _product_operands(function: Callable[..., Any], *args: Any) -> list[Array | None]:
     """The operands of each product in turn, with the contracted axis last. None unless they are matrices."""
     found: list[Array | None] = []
@@ -85,7 +77,7 @@ def _product_operands(function: Callable[..., Any], *args: Any) -> list[Array | 
         found.extend([None, None])
         return lax.conv_general_dilated_p.bind(left, right, **params)
 
-    _under({"dot_general": product, "conv_general_dilated": convolution}, function, *args)
+    Interpreter(rules={"dot_general": product, "conv_general_dilated": convolution}).call(function, *args)
     return found
 
 
@@ -201,4 +193,4 @@ def _with_products_changed(
         "transpose": view(lax.transpose_p, True),
         "convert_element_type": view(lax.convert_element_type_p, False),
     }
-    return _under(rules, function, dict(weights), *args)
+    return Interpreter(rules=rules).call(function, dict(weights), *args)

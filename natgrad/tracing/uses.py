@@ -69,9 +69,7 @@ class Trace:
     def __init__(
         self, function: Callable[..., Array], leaves: Sequence[Any], shared: PyTree, *args: PyTree
     ) -> None:
-        nested = jax.make_jaxpr(function)(leaves, shared, *args)
-        flat = jax.tree.leaves((leaves, shared, args))
-        self.jaxpr = jax.make_jaxpr(lambda *x: Interpreter()(nested, x))(*flat)
+        self.jaxpr = jax.make_jaxpr(lambda *x: Interpreter().call(function, *x))(leaves, shared, *args)
         self.output: Any = self.jaxpr.out_avals[0]
         self.sites: dict[int, list[Site]] = defaultdict(list)
         self.others: dict[int, list[tuple[str, View]]] = defaultdict(list)
