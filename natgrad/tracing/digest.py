@@ -135,5 +135,5 @@ def _checksum(array: Any) -> str:
     array = np.asarray(array)
     if array.nbytes <= _SCALAR_BYTES:
         return array.tobytes().hex()
-    order: Any = "F" if np.isfortran(array) else "C"
+    order: Any = "F" if array.flags.fnc else "C"
     return f"{order}{zlib.crc32(array.ravel(order).view(np.uint8).data)}"
