@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.likelihoods import Likelihood
+from natgrad.likelihoods import Likelihood, Weighted
 from natgrad.model import Batch, Model, expand, information_weights, zero_masked
 from natgrad.tracing.noise import key_for_row
 
@@ -97,18 +97,15 @@ def with_root(model: Model) -> Model:
 
 
 @dataclass(frozen=True)
-class _SampledRoot(Likelihood):
+class _SampledRoot(Weighted):
     """S·Sᵀ = mean s·sᵀ over a term's draws.
 
     The key is fixed, so that the direction and the quadratic model see one Fisher. Its error changes the
     length of the steps, and not where they lead.
     """
 
-    likelihood: Likelihood
-
-    def __post_init__(self) -> None:
-        stated = ("event_ndim", "target_ndim", "support", "output_units")
-        vars(self).update({name: getattr(self.likelihood, name) for name in stated})
+    weight: float = 1.0  # so that all but the root is the likelihood's own
+    has_root = True
 
     def root(self, outputs: Array, v: Array) -> Array:
         size = math.prod(outputs.shape[outputs.ndim - self.event_ndim :])
@@ -119,12 +116,3 @@ class _SampledRoot(Likelihood):
         if draws > size:  # S may have no more columns than v has entries
             rows = jnp.linalg.qr(rows, mode="r")
         return (v.reshape(-1, size)[:, : rows.shape[1], None] * rows).sum(1).reshape(outputs.shape)
-
-    def log_prob(self, outputs: Array, targets: Array) -> Array:
-        return self.likelihood.log_prob(outputs, targets)
-
-    def in_support(self, outputs: Array, targets: Array) -> Array:
-        return self.likelihood.in_support(outputs, targets)
-
-    def target_shape(self, outputs: Array) -> tuple[int | None, ...]:
-        return self.likelihood.target_shape(outputs)

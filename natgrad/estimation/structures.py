@@ -105,11 +105,11 @@ def batch_sums(
     def chunk_sums(chunk: Batch, rows: Array) -> Sums:
         outputs, pull, seen = examples.backward(layers, chunk, rows)
         cotangent, passes = cotangents(estimator, examples.model.likelihood, outputs, chunk, rows, key)
-        views = [LayerValues(layer, seen, len(rows), dtype) for layer in layers]
+        by_layer = [LayerValues(layer, seen, len(rows), dtype) for layer in layers]
         if structure == "kfac":
-            in_layers = [_kronecker_factors(view, chunk.weights) for view in views]
+            in_layers = [_kronecker_factors(values, chunk.weights) for values in by_layer]
         else:
-            in_layers = list(map(_squared_gradients, views, bases or [(None, None)] * len(layers)))
+            in_layers = list(map(_squared_gradients, by_layer, bases or [(None, None)] * len(layers)))
         outside = _dense(examples, len(rows)) if structure == "dense" else _diagonal(examples, blocks)
 
         def one_pass(i: Array) -> tuple[Any, Any]:
@@ -149,8 +149,10 @@ def operator_of(parts: Sequence[Sums], bases: Sequence[Bases] = ()) -> Operator:
     squares = mean([sums.layers for sums in parts])
     if first.structure == "diagonal":
         return Diagonal(space, count, tuple(assemble(blocks, squares, rest)))
-    spectra = tuple(Spectrum(*basis, values) for basis, values in zip(bases, squares, strict=True))
-    return EigenKronecker(space, count, blocks, spectra, rest)
+    if first.structure == "ekfac":
+        spectra = tuple(Spectrum(*basis, values) for basis, values in zip(bases, squares, strict=True))
+        return EigenKronecker(space, count, blocks, spectra, rest)
+    raise ValueError(f"No operator is built for the structure {first.structure!r}.")
 
 
 def _dense(examples: PerExample, size: int) -> Statistic:
@@ -177,15 +179,15 @@ def _diagonal(examples: PerExample, blocks: Sequence[Block]) -> Statistic:
     return Statistic(each, finish)
 
 
-def _kronecker_factors(view: LayerValues, weights: Array) -> Statistic:
+def _kronecker_factors(values: LayerValues, weights: Array) -> Statistic:
     """K-FAC: Σ ω·a·aᵀ and Σ g·gᵀ over examples and positions, for each of the layer's terms."""
-    layer, (groups, rows, _) = view.layer, view.layer.matrix.sizes
+    layer, (groups, rows, _) = values.layer, values.layer.matrix.sizes
 
     def second_moment(x: Array, full: bool) -> Array:
         return contract(x, x) if full else (x**2).sum((0, 2))
 
     def each(at_sites: Cotangents) -> Any:
-        gs = [view.cotangents(term, at_sites) for term in layer.terms]
+        gs = [values.cotangents(term, at_sites) for term in layer.terms]
         return [
             (second_moment(g, layer.full[not term.swapped]), jnp.abs(g).sum(-1) if weights.ndim > 1 else None)
             for term, g in zip(layer.terms, gs, strict=True)
@@ -194,7 +196,7 @@ def _kronecker_factors(view: LayerValues, weights: Array) -> Statistic:
     def finish(sums: Any) -> list[FactorSums]:
         result = []
         for term, (g_sum, g_size) in zip(layer.terms, sums, strict=True):
-            a, omega = view.inputs(term), _position_weights(term, weights.astype(view.dtype), g_size)
+            a, omega = values.inputs(term), _position_weights(term, weights.astype(values.dtype), g_size)
             omega = jnp.broadcast_to(omega, a.shape[:3])
             if not (present := term.presence(groups)).all():
                 omega = jnp.where(present[None], omega, 0)
@@ -203,7 +205,7 @@ def _kronecker_factors(view: LayerValues, weights: Array) -> Statistic:
             else:
                 a_sum = second_moment(jnp.sqrt(omega)[..., None] * a, layer.full[term.swapped])
             result.append(FactorSums(a_sum, omega.sum((0, 2)), g_sum))
-        return [_by_column(x, view.mask()) for x in result] if layer.masked else result
+        return [_by_column(x, values.mask()) for x in result] if layer.masked else result
 
     return Statistic(each, finish)
 
@@ -252,21 +254,21 @@ def _mean_factors(terms: Sequence[tuple[FactorSums, bool, Array]]) -> Factors:
     )
 
 
-def _squared_gradients(view: LayerValues, bases: Bases) -> Statistic:
+def _squared_gradients(values: LayerValues, bases: Bases) -> Statistic:
     """The diagonal and EKFAC: Σ over examples of (Σₚ aₚ·gₚᵀ)², entry by entry.
 
     The diagonal has no `bases`. For EKFAC, a and g are first rotated into the eigenvectors of A and G.
     """
-    layer = view.layer
+    layer = values.layer
     if not layer.terms:
-        return Statistic(lambda _: (), lambda _: jnp.zeros(layer.block.sizes, view.dtype))
+        return Statistic(lambda _: (), lambda _: jnp.zeros(layer.block.sizes, values.dtype))
     if _builds_gradients(layer):
-        return Statistic(lambda at_sites: sum_of_squares(view.gradients(at_sites, bases)))
+        return Statistic(lambda at_sites: sum_of_squares(values.gradients(at_sites, bases)))
     (term,) = layer.terms
-    a = rotated(view.inputs(term), bases[term.swapped])
+    a = rotated(values.inputs(term), bases[term.swapped])
 
     def g(at_sites: Cotangents) -> Array:
-        return rotated(view.cotangents(term, at_sites), bases[not term.swapped])
+        return rotated(values.cotangents(term, at_sites), bases[not term.swapped])
 
     def pairs(x: Array) -> Array:
         return (x[:, :, :, None] * x[:, :, None]).reshape(*x.shape[:2], -1, x.shape[-1])
