@@ -15,6 +15,35 @@ _MASKED = -1e9  # an attention score whose exponential is exactly 0
 _MIN_NORM = 1e-12  # as in sentence-transformers: a zero vector stays zero
 _EPSILON = 1e-12  # of the layer norms, where config.json gives none
 
+# The layers of a block, and their names in each family's checkpoint.
+_BERT_LAYERS = {
+    "query": "attention.self.query",
+    "key": "attention.self.key",
+    "value": "attention.self.value",
+    "out": "attention.output.dense",
+    "attention_norm": "attention.output.LayerNorm",
+    "up": "intermediate.dense",
+    "down": "output.dense",
+    "mlp_norm": "output.LayerNorm",
+}
+_MPNET_LAYERS = _BERT_LAYERS | {
+    "query": "attention.attn.q",
+    "key": "attention.attn.k",
+    "value": "attention.attn.v",
+    "out": "attention.attn.o",
+    "attention_norm": "attention.LayerNorm",
+}
+_DISTILBERT_LAYERS = {
+    "query": "attention.q_lin",
+    "key": "attention.k_lin",
+    "value": "attention.v_lin",
+    "out": "attention.out_lin",
+    "attention_norm": "sa_layer_norm",
+    "up": "ffn.lin1",
+    "down": "ffn.lin2",
+    "mlp_norm": "output_layer_norm",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class TextEncoder:
@@ -59,17 +88,7 @@ def _distance_buckets(length: int) -> np.ndarray:
 def read_bert(files: ModelFiles, prefix: str = "bert.", first_position: int = 0) -> tuple[Layers, Any]:
     """The layers' settings and the parameters, as each reader of this family gives them."""
     layers, weights = _layers(files.config), files.weights(prefix)
-    blocks = [
-        {
-            "query": weights.dense(f"{block}.attention.self.query"),
-            "key": weights.dense(f"{block}.attention.self.key"),
-            "value": weights.dense(f"{block}.attention.self.value"),
-            "out": weights.dense(f"{block}.attention.output.dense"),
-            "attention_norm": weights.norm(f"{block}.attention.output.LayerNorm"),
-            **_mlp(weights, block),
-        }
-        for block in (f"encoder.layer.{i}" for i in range(files.config["num_hidden_layers"]))
-    ]
+    blocks = _blocks(weights, _BERT_LAYERS, "encoder.layer", files.config["num_hidden_layers"])
     types = weights["embeddings.token_type_embeddings.weight"]
     return layers, _embeddings(weights, first_position) | {"types": types, "blocks": blocks}
 
@@ -85,19 +104,7 @@ def read_distilbert(files: ModelFiles) -> tuple[Layers, Any]:
     _require_plain_attention(config)
     layers = Layers(config["n_heads"], config.get("activation", "gelu"), _EPSILON)
     weights = files.weights("distilbert.")
-    blocks = [
-        {
-            "query": weights.dense(f"{block}.attention.q_lin"),
-            "key": weights.dense(f"{block}.attention.k_lin"),
-            "value": weights.dense(f"{block}.attention.v_lin"),
-            "out": weights.dense(f"{block}.attention.out_lin"),
-            "attention_norm": weights.norm(f"{block}.sa_layer_norm"),
-            "up": weights.dense(f"{block}.ffn.lin1"),
-            "down": weights.dense(f"{block}.ffn.lin2"),
-            "mlp_norm": weights.norm(f"{block}.output_layer_norm"),
-        }
-        for block in (f"transformer.layer.{i}" for i in range(config["n_layers"]))
-    ]
+    blocks = _blocks(weights, _DISTILBERT_LAYERS, "transformer.layer", config["n_layers"])
     return layers, _embeddings(weights, first_position=0) | {"blocks": blocks}
 
 
@@ -105,17 +112,7 @@ def read_mpnet(files: ModelFiles) -> tuple[Layers, Any]:
     """Its positions are numbered from 2, and its attention has a bias for each distance."""
     files.config.require(relative_attention_num_buckets=32)
     layers, weights = _layers(files.config), files.weights("mpnet.")
-    blocks = [
-        {
-            "query": weights.dense(f"{block}.attention.attn.q"),
-            "key": weights.dense(f"{block}.attention.attn.k"),
-            "value": weights.dense(f"{block}.attention.attn.v"),
-            "out": weights.dense(f"{block}.attention.attn.o"),
-            "attention_norm": weights.norm(f"{block}.attention.LayerNorm"),
-            **_mlp(weights, block),
-        }
-        for block in (f"encoder.layer.{i}" for i in range(files.config["num_hidden_layers"]))
-    ]
+    blocks = _blocks(weights, _MPNET_LAYERS, "encoder.layer", files.config["num_hidden_layers"])
     distances = weights["encoder.relative_attention_bias.weight"]
     return layers, _embeddings(weights, first_position=2) | {"distances": distances, "blocks": blocks}
 
@@ -130,12 +127,11 @@ def _require_plain_attention(config: Config) -> None:
     config.require(position_embedding_type="absolute", is_decoder=False, is_causal=False, pruned_heads=None)
 
 
-def _mlp(weights: Checkpoint, block: str) -> dict[str, Any]:
-    return {
-        "up": weights.dense(f"{block}.intermediate.dense"),
-        "down": weights.dense(f"{block}.output.dense"),
-        "mlp_norm": weights.norm(f"{block}.output.LayerNorm"),
-    }
+def _blocks(weights: Checkpoint, layers: dict[str, str], stack: str, count: int) -> list[dict[str, Any]]:
+    def read(role: str, name: str) -> dict[str, np.ndarray]:
+        return weights.norm(name) if role.endswith("_norm") else weights.dense(name)
+
+    return [{role: read(role, f"{stack}.{i}.{name}") for role, name in layers.items()} for i in range(count)]
 
 
 def _embeddings(weights: Checkpoint, first_position: int) -> dict[str, Any]:

@@ -51,10 +51,7 @@ def read_vit(files: ModelFiles) -> tuple[ImageEncoder, Any]:
         }
         for block in (f"encoder.layer.{i}" for i in range(config["num_hidden_layers"]))
     ]
-    return encoder, _embeddings(weights, encoder, config) | {
-        "blocks": blocks,
-        "norm": weights.norm("layernorm"),
-    }
+    return encoder, _params(weights, blocks, encoder, config)
 
 
 def read_dinov2(files: ModelFiles) -> tuple[ImageEncoder, Any]:
@@ -74,10 +71,7 @@ def read_dinov2(files: ModelFiles) -> tuple[ImageEncoder, Any]:
         }
         for block in (f"encoder.layer.{i}" for i in range(config["num_hidden_layers"]))
     ]
-    return encoder, _embeddings(weights, encoder, config) | {
-        "blocks": blocks,
-        "norm": weights.norm("layernorm"),
-    }
+    return encoder, _params(weights, blocks, encoder, config)
 
 
 def _encoder(files: ModelFiles, *, processor: str, epsilon: float) -> ImageEncoder:
@@ -102,7 +96,7 @@ def _attention(weights: Checkpoint, module: str, config: Config) -> dict[str, An
     }
 
 
-def _embeddings(weights: Checkpoint, encoder: ImageEncoder, config: Config) -> dict[str, Any]:
+def _params(weights: Checkpoint, blocks: list[Any], encoder: ImageEncoder, config: Config) -> dict[str, Any]:
     filters = weights["embeddings.patch_embeddings.projection.weight"]
     positions = weights["embeddings.position_embeddings"][0]
     trained_on = config.get("image_size") or encoder.patch * math.isqrt(len(positions) - 1)
@@ -116,6 +110,8 @@ def _embeddings(weights: Checkpoint, encoder: ImageEncoder, config: Config) -> d
         },
         "class_token": weights["embeddings.cls_token"].ravel(),
         "positions": _regridded(positions, old, new),
+        "blocks": blocks,
+        "norm": weights.norm("layernorm"),
     }
 
 
