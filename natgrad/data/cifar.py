@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from natgrad.data.downloads import download
+from natgrad.data.downloads import WRONG_CHECKSUM, download
 
 _MIRRORS = ("https://cave.cs.toronto.edu/kriz/",)
 _PLANES = (3, 32, 32)  # a record is its labels, then the red, green and blue planes
@@ -107,4 +107,4 @@ def read_cifar(path: Path, source: Source) -> tuple[list[np.ndarray], tuple[str,
 def _check(path: Path, sha256: str) -> None:
     with path.open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
-            raise ValueError("wrong checksum, so it is damaged or belongs to another dataset")
+            raise ValueError(WRONG_CHECKSUM)

@@ -132,7 +132,7 @@ def load_dataset(
                 if folder
                 else download_idx(cache, file, mirrors=mirrors, sha256=sha256)
             )
-            arrays.append(read_idx(path, sha256=sha256))
+            arrays.append(read_idx(path, sha256))
     train_x, test_x = (x if keep_uint8 else np.divide(x, 255, dtype=np.float32) for x in arrays[::2])
     train_y, test_y = (labels.astype(np.int32) for labels in arrays[1::2])
     return Dataset(name, train_x, train_y, test_x, test_y, classes, checksum=checksum(sums))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+WRONG_CHECKSUM = "wrong checksum, so it is damaged or belongs to another dataset"
 _RETRIES = 2  # for each mirror
 
 

@@ -2,53 +2,38 @@
 
 import gzip
 import hashlib
-import math
-import struct
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from natgrad.data.downloads import download
+from natgrad.data.downloads import WRONG_CHECKSUM, download
 
 MAX_BYTES = 2**28
 
 
-def read_idx(path: Path, *, sha256: str | None = None) -> np.ndarray:
-    """The uint8 array in an IDX file, gzipped or not.
-
-    `sha256` is that of the unpacked content, because gzip wrappers of one file differ.
-    """
+def read_idx(path: Path, sha256: str) -> np.ndarray:
+    """The uint8 array in an IDX file, gzipped or not, whose unpacked content has this checksum."""
     try:
-        return _read(path, sha256)
+        content = _content(path, sha256)
     except ValueError as error:
         raise ValueError(f"{path}: {error}. Delete the file and get it again.") from None
+    shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
+    return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
 
-def _read(path: Path, sha256: str | None) -> np.ndarray:
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"larger than the limit of {MAX_BYTES:,} bytes")
+def _content(path: Path, sha256: str) -> bytes:
     with path.open("rb") as raw:
         # By content, not by name: browsers unpack a download and keep its ".gz".
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         try:
-            magic = file.read(4)
-            if magic not in (b"\0\0\x08\x01", b"\0\0\x08\x03"):
-                raise ValueError("not an IDX file of images or labels")
-            sizes = file.read(4 * magic[3])
-            shape = struct.unpack(f">{magic[3]}I", sizes)
-            count = math.prod(shape)
-            if not 0 < count <= MAX_BYTES:
-                raise ValueError(f"its header promises {count:,} bytes, outside 1 to {MAX_BYTES:,}")
-            data = file.read(count + 1)
-        except (gzip.BadGzipFile, EOFError, zlib.error, struct.error):
+            content = file.read(MAX_BYTES)
+        except (gzip.BadGzipFile, EOFError, zlib.error):
             raise ValueError("damaged or cut short") from None
-    if len(data) != count:
-        raise ValueError(f"{'shorter' if len(data) < count else 'longer'} than its header says")
-    if sha256 is not None and hashlib.sha256(magic + sizes + data).hexdigest() != sha256:
-        raise ValueError("wrong checksum, so it is damaged or belongs to another dataset")
-    return np.frombuffer(data, np.uint8).reshape(shape)
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise ValueError(WRONG_CHECKSUM)
+    return content
 
 
 def find_idx(folder: Path, name: str) -> Path:
@@ -62,4 +47,4 @@ def find_idx(folder: Path, name: str) -> Path:
 def download_idx(folder: Path, name: str, *, mirrors: Sequence[str], sha256: str) -> Path:
     """`name`.gz in the cache `folder`, fetched if absent from the first mirror that has it intact."""
     advice = "give --data-dir a folder that holds the four IDX files"
-    return download(folder, f"{name}.gz", mirrors, check=lambda path: _read(path, sha256), advice=advice)
+    return download(folder, f"{name}.gz", mirrors, check=lambda path: _content(path, sha256), advice=advice)

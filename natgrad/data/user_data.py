@@ -56,9 +56,7 @@ def load_file(
     elif image_size is not None:
         raise ValueError(f"--image-size is for a folder of images, and {path} is none.")
     else:
-        table = read_table(
-            path, label=label, task=task, text=text, test=test, regression=regression, keep_uint8=keep_uint8
-        )
+        table = read_table(path, test=test, label=label, task=task, text=text, regression=regression)
     is_test = _test_rows(table, path)
     refuse_row_order(table, path)
 
@@ -72,12 +70,14 @@ def load_file(
         if not keep_uint8 or x.dtype != np.uint8:
             white = 2.0 ** max(8, int(x.max()).bit_length()) - 1  # cameras put 10 to 14 bits in 16-bit files
             x, scaling["input_scale"] = np.divide(x, white, dtype=np.float32), white
-    elif x.dtype == np.uint8:
+    elif keep_uint8 and x.dtype == np.uint8:
         pixels = x.reshape(len(x), -1)
         darkest, brightest = int(pixels.min(1)[~is_test].min()), int(pixels.max(1)[~is_test].max())
         scaling["pixel_range"] = darkest, max(brightest, darkest + 1)
     elif x.dtype != object:
-        x, scaling["input_shift"], scaling["input_scale"] = _scaled(x, ~is_test, path)
+        x, scaling["input_shift"], scaling["input_scale"] = _scaled(
+            x.astype(float, copy=False), ~is_test, path
+        )
     if regression:
         y, scaling["target_shift"], scaling["target_scale"] = _scaled(y, ~is_test, path)
         if np.isinf(scaling["target_scale"]).any():

@@ -4,7 +4,7 @@ import io
 import numpy as np
 import pytest
 
-from natgrad.data import csv_files
+from natgrad.data import csv_cells
 from natgrad.data.tables import read_table
 
 CLEAN = "width,mass,label\n1.5,-2,cat\n0.25,1200,dog\n3,4.125,cat\n"
@@ -62,7 +62,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         ("a,a,label\n1,2,3\n", "row 1: 2 columns are named 'a'"),
         ("1,2,cat\n" + CLEAN, "row 1 looks like data"),
         (CLEAN + CLEAN, "row 5 repeats the header"),
-        (CLEAN + "1,5,2,dog", "row 5 has 4 cells"),
+        (CLEAN + "1,5,2,dog", "row 5: column 4 has a value but no name"),
         (CLEAN + "\n1,2", "row 6.*no value in column 'label'"),
         ("sex,a,label\nf,1,cat\nm,2,dog\nf,3,cat\n", "row 2, column 'sex': 'f' is not a number"),
         (CLEAN + "1,,dog", "row 5, column 'mass'.*empty"),
@@ -72,7 +72,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         (CLEAN + "1,-inf,dog", "row 5, column 'mass'.*not a finite"),
         (CLEAN + '1,2,"dog\n1,2,cat\n', "row 5.*quotation marks"),
         (CLEAN + '1,2, "dog\n1,2,cat\n', "row 5.*quotation marks"),
-        (CLEAN + '1,2,dog,\n1,2,dog,"a,"\n1,2,cat,,,3\n', "row 6 has 4 cells"),
+        (CLEAN + '1,2,dog,\n1,2,dog,"a,"\n1,2,cat,,,3\n', "row 6: column 4 has a value but no name"),
         (CLEAN + "True,2,dog", "row 5, column 'width': 'True' is not a number"),
         ('a,label\n1,1\n2,"1,000"\n', "row 3, column 'label': '1,000' is ambiguous beside '1'"),
         ("a;label\n1;2.000\n2;500\n", "row 2, column 'label': '2.000' is ambiguous"),
@@ -88,7 +88,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         ("a;label\n980;cat\n1.234;dog\n", "row 3, column 'a': '1.234' is ambiguous"),
         ('a,label\n980,cat\n"1,234",dog\n', "row 3, column 'a': '1,234' is ambiguous"),
         ("a,label\n1,Aa\n2,AA\n", "row 3.*'AA' may or may not mean 'Aa'.*row 2"),
-        (",a,label\n0.5,1,cat\n", "column 1 has no name"),
+        (",a,label\n0.5,1,cat\n", "row 2: column 1 has a value but no name"),
         ("a,,label\n1,2,cat\n", "row 2: column 2 has a value but no name"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
@@ -124,7 +124,7 @@ def test_truth_values_are_one_and_zero(read):
 
 
 def test_numbers_are_rounded_as_python_rounds_them_in_every_block(read, monkeypatch):
-    monkeypatch.setattr(csv_files, "_ROW_BYTES", 256)
+    monkeypatch.setattr(csv_cells, "_ROW_BYTES", 256)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, 2)) * 10.0 ** rng.integers(-300, 300, (100, 2))
     table = read("a,b,label\n" + "".join(f"{a:+.17g},{b!r},{i % 3}\n" for i, (a, b) in enumerate(x.tolist())))
@@ -164,6 +164,11 @@ def test_a_stray_quotation_mark_between_tabs_is_text(read, texts, row):
     assert (table.features.tolist(), table.labels.tolist()) == (texts, [0, 1, 0])
 
 
+def test_a_long_text_in_quotes_is_read(read):
+    text = "word, " * 50_000 + "end"
+    assert read(f'text,label\n"{text}",a\nshort,b\n', text="text").features.tolist() == [text, "short"]
+
+
 def test_quotation_marks_between_tabs_never_join_whole_rows(read):
     with pytest.raises(ValueError, match=r"row 2 is ambiguous.*closes in row 4"):
         read('text\tlabel\n"hello\ta\nfine\tb\nbye"\ta\n', text="text")
@@ -201,11 +206,14 @@ def test_logits_may_be_minus_infinity_and_nothing_else(read):
 
 
 def test_a_file_over_the_limit_is_refused_unread(read, monkeypatch):
-    monkeypatch.setattr(csv_files, "MAX_BYTES", 10)
+    monkeypatch.setattr(csv_cells, "MAX_BYTES", 10)
     with pytest.raises(ValueError, match="11 bytes is over the limit"):
         read(b"\xff" * 11)
 
 
-def test_an_endless_line_is_refused(read):
+def test_an_endless_line_is_refused(read, monkeypatch):
+    monkeypatch.setattr(csv_cells, "_ROW_BYTES", 256)
     with pytest.raises(ValueError, match="a row is over the limit"):
-        read(CLEAN + "1," * 2**23 + "\n")
+        read(CLEAN + "1,2," + "cat" * 500 + "\n")
+    with pytest.raises(ValueError, match="row 5 has 1,001 cells"):
+        read(CLEAN + "1," * 1000 + "\n")

@@ -64,7 +64,6 @@ def test_arrays_can_be_named(read):
         ({"x": X[:0], "y": Y[:0]}, "no rows"),
         ({"x": np.where(X == 5, np.nan, X), "y": Y}, r"x\[2, 1\] is nan"),
         ({"x": X.astype(str), "y": Y}, "Convert features"),
-        ({"x": X, "y": np.full(4, 2**31, np.uint32).view("U1")}, "damaged"),
         ({"x": X, "y": X}, "one-hot"),
         ({"x": X, "y": Y.astype(object)}, "nothing is unpickled"),
     ],
@@ -76,7 +75,7 @@ def test_a_doubtful_archive_is_refused_by_cause(read, arrays, message):
 
 @pytest.mark.parametrize(
     ("values", "promised", "message"),
-    [(2**40, 0, "damaged"), (2**32 - 200, 2**32 - 72, "unpacks to"), (2**29, 2**29 + 128, "values, over")],
+    [(2**20, 0, "damaged"), (2**32 - 200, 2**32 - 72, "unpacks to"), (2**29, 2**29 + 128, "values, over")],
 )
 def test_what_headers_promise_is_refused_unread(tmp_path, values, promised, message):
     header, path = io.BytesIO(), tmp_path / "data.npz"

@@ -1,4 +1,3 @@
-import gzip
 import io
 import zipfile
 
@@ -7,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from natgrad.data.idx import read_idx
 from natgrad.data.tables import read_table
 
 
@@ -31,13 +29,10 @@ def npz(x):
     return file.getvalue()
 
 
-IDX = b"\0\0\x08\x01\0\0\0\x03abc"
-SAMPLES = {  # name: the bytes to damage, what wraps them afterwards, and the reader
-    "table.csv": (b'Title\na;b;label;task\n1,5;2;"cat";1\n3;4;dog;2\n', bytes, read_table),
-    "archive.npz": (npz(npy(np.eye(2))), bytes, read_table),
-    "array.npz": (npy(np.eye(2)), npz, read_table),
-    "plain": (IDX, bytes, read_idx),
-    "packed.gz": (gzip.compress(IDX, mtime=0), bytes, read_idx),
+SAMPLES = {  # name: the bytes to damage, and what wraps them afterwards
+    "table.csv": (b'Title\na;b;label;task\n1,5;2;"cat";1\n3;4;dog;2\n', bytes),
+    "archive.npz": (npz(npy(np.eye(2))), bytes),
+    "array.npz": (npy(np.eye(2)), npz),
 }
 PATCHES = st.binary(max_size=3) | st.sampled_from([b'"', b";", b"\n", b"(", b"O", b"1e999", b"\xff" * 4])
 
@@ -47,16 +42,16 @@ PATCHES = st.binary(max_size=3) | st.sampled_from([b'"', b";", b"\n", b"(", b"O"
 @settings(max_examples=60, derandomize=True, database=None, deadline=None)
 @given(edits=st.lists(st.tuples(st.integers(0, 999), PATCHES), min_size=1, max_size=3))
 def test_a_damaged_file_is_read_or_refused_in_one_line(tmp_path_factory, name, edits):
-    sample, wrap, reader = SAMPLES[name]
+    sample, wrap = SAMPLES[name]
     content, path = bytearray(sample), tmp_path_factory.getbasetemp() / name
     for position, patch in edits:
         start = position % len(content)
         content[start : start + max(len(patch), 1)] = patch
     path.write_bytes(wrap(bytes(content)))
     try:
-        result = reader(path)
+        table = read_table(path)
     except ValueError as error:
         assert str(error).startswith(f"{path}: ")
         assert "\n" not in str(error)
     else:
-        assert np.isfinite(result if reader is read_idx else result.features).all()
+        assert np.isfinite(table.features).all()

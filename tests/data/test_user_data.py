@@ -72,7 +72,7 @@ def test_text_stays_as_it_was_written(load):
     ("rows", "message"),
     [
         ('"one\ntwo",a\n ,b\n', "row 4, column 'text': the text is empty"),
-        ('"one\ntwo",a\nyes, please,b\n', "row 4 has 3 cells"),
+        ('"one\ntwo",a\nyes, please,b\n', "row 4: column 3 has a value but no name"),
         ('fine,a\n"open,a\n"yes, please",b\n', "row 3.*quotation marks"),
     ],
 )

@@ -17,8 +17,8 @@ class Task(NamedTuple):
     """A task of your own. `train` and `test` are (inputs [n, ...], targets).
 
     Inputs are numbers, or texts for a backbone. uint8 images [n, H, W(, C)] reach the network as float32 in
-    [0, 1], and other integers as int32. Targets are integer labels [n] counted
-    from 0, or numbers to predict, [n] or [n, k].
+    [0, 1], and other integers as int32. Targets are integer labels [n] counted from 0, or numbers to
+    predict, [n] or [n, k].
     """
 
     train: tuple[Any, Any]
