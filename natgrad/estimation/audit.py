@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from natgrad.checks import PyTree, is_float, is_key, known
-from natgrad.estimation.chunks import default_chunk_size, over_chunks, slabs
+from natgrad.estimation.chunks import default_chunk_size, over_chunks, slices_for_device
 from natgrad.estimation.examples import PerExample, separately
 from natgrad.estimation.layers import LayerValues
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
@@ -104,7 +104,7 @@ class Audit:
             return self._found
         if survey.proven:
             self._audited = True
-            return self._as_faults(self._compare(next(slabs(batch)), proven=True, gradients=True))
+            return self._as_faults(self._compare(next(slices_for_device(batch)), proven=True, gradients=True))
         if self._audited:
             return self._as_faults(self._compare(batch, proven=False, gradients=False))
         if n == 1:

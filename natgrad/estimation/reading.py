@@ -12,7 +12,7 @@ from jax import Array
 
 from natgrad.checks import NotFinite, PyTree, guard, known
 from natgrad.estimation.audit import Audit
-from natgrad.estimation.chunks import slabs
+from natgrad.estimation.chunks import slices_for_device
 from natgrad.estimation.closures import retraced
 from natgrad.estimation.estimators import require_few_outputs
 from natgrad.estimation.examples import as_one_example
@@ -99,9 +99,9 @@ class _Reader:
             whole, example = as_one_example(model, batch)
             return [CheckedRows(whole, example, self.first_row, guard(jnp.float32(1), faults))]
         validity, items = guard(jnp.float32(1), faults | coupling), []
-        for slab in slabs(batch):
-            items.append(CheckedRows(model, slab, self.first_row, validity))
-            self.first_row += row_count(slab)
+        for piece in slices_for_device(batch):
+            items.append(CheckedRows(model, piece, self.first_row, validity))
+            self.first_row += row_count(piece)
         return items
 
 

@@ -15,7 +15,7 @@ from jax import Array
 
 from natgrad.checks import NotFinite, PyTree, Scalar, all_finite, guard, known, require_scalar
 from natgrad.estimation.audit import Audit
-from natgrad.estimation.chunks import default_chunk_size, slabs
+from natgrad.estimation.chunks import default_chunk_size, slices_for_device
 from natgrad.estimation.examples import PerExample
 from natgrad.estimation.reading import retraced_batches
 from natgrad.inference.inverse import Inverse, inverse
@@ -65,11 +65,11 @@ def influence(
     """
     _require_fisher(fisher, params, damping)
     solver, kept, solved = fisher.factorize(damping), 0, defaultdict(list)
-    for path, slab in _read(model, params, queries):
-        kept += row_count(slab.batch)
+    for path, piece in _read(model, params, queries):
+        kept += row_count(piece.batch)
         size = kept * fisher.space.size * working_dtype(params).itemsize
         require_room(f"Keeping the gradients of {kept:,} queries", size, "Pass fewer queries at a time.")
-        solved[path].append(_on_slab(_solved_gradients, params, slab, solver))
+        solved[path].append(_on_piece(_solved_gradients, params, piece, solver))
     directions = {path: _joined(solved.pop(path)) for path in list(solved)}
     scores = _scores(_slopes, model, params, train, directions)
     return _nested({q + t: by_query[q].T for t, by_query in scores.items() for q in by_query})
@@ -157,15 +157,15 @@ class _Losses:
         return jnp.asarray(sum(shares))
 
 
-class _Slab(NamedTuple):
+class _Piece(NamedTuple):
     model: Model
     batch: Batch
     first_row: int
     validity: Array  # 1, or NaN for a fault that a trace kept from raising
 
 
-def _read(model: Objective, params: PyTree, data: Any) -> Iterator[tuple[_Path, _Slab]]:
-    """The rows of each term, checked and audited, in pieces that fit the device."""
+def _read(model: Objective, params: PyTree, data: Any) -> Iterator[tuple[_Path, _Piece]]:
+    """The rows of each term, checked and audited, in results that fit the device."""
     audits: dict[str, Audit] = {}
     seen: Counter[_Path] = Counter()
     for current, batch in retraced_batches(model, params, data):
@@ -179,9 +179,9 @@ def _read(model: Objective, params: PyTree, data: Any) -> Iterator[tuple[_Path, 
                 raise ValueError(COUPLED_ROWS)
             validity = guard(validity, coupling)
         for path, term, own in _terms(current, batch):
-            for slab in slabs(own):
-                yield path, _Slab(term, slab, seen[path], validity)
-                seen[path] += row_count(slab)
+            for piece in slices_for_device(own):
+                yield path, _Piece(term, piece, seen[path], validity)
+                seen[path] += row_count(piece)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -199,20 +199,20 @@ def _terms(model: Objective, batch: Any, path: _Path = ()) -> list[tuple[_Path, 
 
 @functools.partial(jax.jit, static_argnums=0)
 @precise
-def _on_slab(work: Callable, params: PyTree, slab: _Slab, operand: Any) -> Any:
-    def run(params: PyTree, slab: _Slab, operand: Any) -> Any:
-        inputs, targets, weights, context = slab.batch
-        counted = _any_weight(slab.model, slab.batch)
+def _on_piece(work: Callable, params: PyTree, piece: _Piece, operand: Any) -> Any:
+    def run(params: PyTree, piece: _Piece, operand: Any) -> Any:
+        inputs, targets, weights, context = piece.batch
+        counted = _any_weight(piece.model, piece.batch)
         inputs = masked(Batch(inputs, weights=counted), separate=True).inputs
         batch = Batch((inputs, targets, weights), context=context)
-        examples = PerExample(Model(_Losses(slab.model), Gaussian()), params, batch)
+        examples = PerExample(Model(_Losses(piece.model), Gaussian()), params, batch)
         rows = counted_rows(Batch(inputs, weights=counted))
         return jax.tree.map(
-            lambda x: slab.validity.astype(x.dtype) * zero_masked(x, rows),
-            work(examples, batch, slab.first_row, operand),
+            lambda x: piece.validity.astype(x.dtype) * zero_masked(x, rows),
+            work(examples, batch, piece.first_row, operand),
         )
 
-    return auto_sharded(run, params, slab, operand)
+    return auto_sharded(run, params, piece, operand)
 
 
 def _any_weight(model: Model, batch: Batch) -> Array | None:
@@ -222,16 +222,16 @@ def _any_weight(model: Model, batch: Batch) -> Array | None:
 
 
 def _scores(work: Callable, model: Objective, params: PyTree, data: Any, operand: Any) -> dict[_Path, Any]:
-    pieces = defaultdict(list)
-    for path, slab in _read(model, params, data):
-        piece = _on_slab(work, params, slab, operand)
-        pieces[path].append(jax.block_until_ready(piece))  # or slabs would queue up in memory
-    scores = {path: _joined(own) for path, own in pieces.items()}
+    results = defaultdict(list)
+    for path, piece in _read(model, params, data):
+        result = _on_piece(work, params, piece, operand)
+        results[path].append(jax.block_until_ready(result))  # or pieces would queue up in memory
+    scores = {path: _joined(own) for path, own in results.items()}
     return guard(scores, {_NOT_FINITE: ~all_finite(scores)})
 
 
-def _joined(pieces: list[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *x: jnp.concatenate(x), *pieces)
+def _joined(results: list[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *x: jnp.concatenate(x), *results)
 
 
 def _nested(by_path: dict[_Path, Array]) -> Any:

@@ -12,7 +12,7 @@ from jax import Array
 
 from natgrad.checks import NotFinite, PyTree, all_finite, guard, known
 from natgrad.estimation.audit import Audit
-from natgrad.estimation.chunks import slabs
+from natgrad.estimation.chunks import slices_for_device
 from natgrad.estimation.closures import retraced
 from natgrad.estimation.examples import PerExample
 from natgrad.inference.inverse import Inverse
@@ -57,17 +57,17 @@ def predictive(query: Query, model: Any, params: PyTree, covariance: Inverse, ba
         require_room("The covariance of a row's logits", size, "Use `predict` for their variances.")
     if any(map(known, (coupling := Audit(model, params).faults(batch)).values())):
         raise ValueError(COUPLED_ROWS)
-    pieces, first_row = [], 0
-    for slab in slabs(batch):
-        pieces.append(_on_slab(query, model, params, covariance, slab, first_row, key))
-        first_row += row_count(slab)
-    outputs, answer = jax.tree.map(lambda *x: jnp.concatenate(x), *pieces)
+    results, first_row = [], 0
+    for piece in slices_for_device(batch):
+        results.append(_on_piece(query, model, params, covariance, piece, first_row, key))
+        first_row += row_count(piece)
+    outputs, answer = jax.tree.map(lambda *x: jnp.concatenate(x), *results)
     return guard((outputs, answer), coupling | {_NOT_FINITE: ~all_finite(answer)})
 
 
 @functools.partial(jax.jit, static_argnums=0)
 @precise
-def _on_slab(query: Query, model: Model, *args: Any) -> tuple[Array, Array]:
+def _on_piece(query: Query, model: Model, *args: Any) -> tuple[Array, Array]:
     def run(params: PyTree, covariance: Inverse, batch: Batch, first_row: Array, key: Any) -> Any:
         forms = Forms(PerExample(model, params, batch), covariance)
         shape = forms.examples.trace.output.shape

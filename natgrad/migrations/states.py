@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from natgrad.checks import PyTree
-from natgrad.files import from_numpy, is_key
+from natgrad.checks import PyTree, is_key
+from natgrad.files import from_numpy
 from natgrad.optimizer.kfac import KfacState
 from natgrad.optimizer.natural_gradient import NaturalGradientState
 from natgrad.optimizer.preconditioner import PreconditionerState

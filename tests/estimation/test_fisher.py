@@ -213,9 +213,9 @@ def test_neither_batches_nor_chunks_change_a_sampled_fisher(structure):
     np.testing.assert_allclose(pieces, dense(MLP, PARAMS, Batch(X), **options), atol=1e-13)
 
 
-def test_a_large_host_batch_goes_in_slabs(monkeypatch):
+def test_a_large_host_batch_goes_in_slices(monkeypatch):
     expected = dense(LOGISTIC, 0.3, Batch(X), estimator="sampled", key=KEY)
-    monkeypatch.setattr("natgrad.estimation.chunks._HOST_SLAB_BYTES", 150)
+    monkeypatch.setattr("natgrad.estimation.chunks._SLICE_BYTES", 150)
     np.testing.assert_allclose(dense(LOGISTIC, 0.3, Batch(X), estimator="sampled", key=KEY), expected)
 
 

@@ -92,7 +92,7 @@ LINES = Model(lambda w, x: [x @ w, 2 * x @ w], [lik.Gaussian(), lik.Weighted(lik
 @pytest.mark.slow
 @pytest.mark.parametrize("structure", ["kfac", "implicit"])
 def test_each_part_is_a_mean_over_the_whole_stream(structure, monkeypatch):
-    monkeypatch.setattr("natgrad.estimation.chunks._HOST_SLAB_BYTES", 32)
+    monkeypatch.setattr("natgrad.estimation.chunks._SLICE_BYTES", 32)
     model = Composite({"a": LINES, "b": Model(lambda w, x: x @ w, lik.Gaussian())})
     stream = [
         {"a": Batch(X[:4], None, [None, np.full(4, w)]), "b": Batch(X[3:] * (1 + w))} for w in (0.0, 1.0)
