@@ -165,7 +165,7 @@ class _Piece(NamedTuple):
 
 
 def _read(model: Objective, params: PyTree, data: Any) -> Iterator[tuple[_Path, _Piece]]:
-    """The rows of each term, checked and audited, in results that fit the device."""
+    """The rows of each term, checked and audited, in pieces that fit the device."""
     audits: dict[str, Audit] = {}
     seen: Counter[_Path] = Counter()
     for current, batch in retraced_batches(model, params, data):
