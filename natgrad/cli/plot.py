@@ -7,7 +7,7 @@ from typing import Literal
 from rich.console import Console
 
 from natgrad import continual
-from natgrad.continual.reports.plots import FIGURES
+from natgrad.continual.reports.plots import refuse_to_replace
 from natgrad.continual.reports.summary import terminal_table
 
 Formats = tuple[Literal["png", "svg", "pdf"], ...]
@@ -43,13 +43,6 @@ def plot(
         raise ValueError("A run is named twice.")
     names = [os.path.relpath(path, os.path.commonpath(paths)).removesuffix(".json") for path in paths]
     show(records[0] if len(runs) == 1 else dict(zip(names, records, strict=True)), out, formats)
-
-
-def refuse_to_replace(out: Path) -> None:
-    """Raise if `out` holds a file with the name of one of our tables or figures."""
-    for path in out.glob("*"):
-        if path.stem in ("table", *FIGURES) and path.suffix:
-            raise FileExistsError(f"{path} exists. Choose another --out, or pass --overwrite.")
 
 
 def show(records: continual.Record | dict[str, continual.Record], out: Path, formats: Formats) -> None:

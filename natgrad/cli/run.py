@@ -11,16 +11,21 @@ import pydantic
 import tyro
 
 from natgrad import continual
-from natgrad.cli.plot import Formats, refuse_to_replace, show
+from natgrad.cli.plot import Formats, show
 from natgrad.cli.speed import compilation_cache, quick_compiler
 from natgrad.continual import Method, Record, Settings
 from natgrad.continual.methods import as_method, axes
 from natgrad.continual.records import as_json
 from natgrad.continual.runner import METHODS
 from natgrad.continual.settings import describe
-from natgrad.continual.strategies.catalogue import OPTIONS, declared
-from natgrad.continual.strategies.optimizers import takes
+from natgrad.continual.strategies.catalogue import BUILT_IN, OPTIONS, PRESETS, declared
+from natgrad.continual.strategies.optimizers import OPTIMIZERS, takes
 from natgrad.migrations.records import folder_digest
+
+_METHODS_HELP = (
+    f"An optimizer ({', '.join(OPTIMIZERS)}) with any of +{', +'.join(BUILT_IN)}; frozen with a head; "
+    f"{'; '.join(PRESETS)}; or a name in --config."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +33,7 @@ class _CommonFlags:
     """Train methods on a sequence of tasks, and report what each remembers."""
 
     settings: tyro.conf.OmitArgPrefixes[Annotated[Settings, tyro.conf.arg(name="")]]
-    methods: tuple[str, ...] = METHODS
-    """An optimizer (sgd, adam, muon, kfac, ng) with any of a penalty (+l2, +ewc, +kfac-ewc, +si, +mas, +lwf),
-    +replay and a head (+mean, +ridge, +gaussian); frozen with a head; fisher-ridge; joint; or a name in
-    --config."""
+    methods: Annotated[tuple[str, ...], tyro.conf.arg(help=_METHODS_HELP)] = METHODS
     seeds: int = 1
     """Final runs of each method."""
     rate: tuple[float, ...] = ()
@@ -42,8 +44,6 @@ class _CommonFlags:
     """The damping of kfac, and a fixed damping for ng. Several values make a sweep."""
     loss: Literal["cross-entropy", "squared"] | None = None
     """The loss that every method trains on. Default: cross-entropy."""
-    shrinkage: tuple[float, ...] = ()
-    """How strongly each ridge or Gaussian head is regularised. Several values make a sweep."""
     config: Path | None = None
     """A TOML file of options, or a record or its folder, to repeat that run. Flags override it."""
     data_dir: Path | None = None
@@ -67,10 +67,21 @@ def _flag(option: Any) -> Any:
     return Annotated[kind | None, tyro.conf.arg(help=option.help + default)]
 
 
+def _hyperparameter_flag(name: str) -> Any:
+    owners = [word for word, strategy in BUILT_IN.items() if name in declared([strategy], "hyperparameters")]
+    text = f"The {name} of each method with +{' or +'.join(owners)}. Several values make a sweep."
+    return Annotated[tuple[float, ...], tyro.conf.arg(help=text)]
+
+
+_HYPERPARAMETERS = list(declared(list(BUILT_IN.values()), "hyperparameters"))
+_SWEPT = ("rate", "strength", "damping", *_HYPERPARAMETERS)
 _STRATEGY_FLAGS = {name: option for name, option in OPTIONS.items() if option.flag}
 _Flags: Any = dataclasses.make_dataclass(
     "Flags",
-    [(name, _flag(option), None) for name, option in _STRATEGY_FLAGS.items()],  # type: ignore[misc]
+    [
+        *((name, _flag(option), None) for name, option in _STRATEGY_FLAGS.items()),
+        *((name, _hyperparameter_flag(name), ()) for name in _HYPERPARAMETERS),
+    ],
     bases=(_CommonFlags,),
     namespace={"__doc__": _CommonFlags.__doc__, "__module__": __name__},
     frozen=True,
@@ -85,8 +96,6 @@ def run(arguments: list[str]) -> int:
     options = tyro.cli(_Flags, args=arguments, default=defaults, prog="natgrad run")
     methods = _with_flags([defined.get(name) or as_method(name) for name in options.methods], options)
     out = options.out.expanduser() if options.out else _default_folder(options.settings, methods)
-    if not (options.overwrite or (out / "record.json").exists()):
-        refuse_to_replace(out)
     passed = ("seeds", "data_dir", "overwrite", "side_by_side", "keep_weights")
     with compilation_cache(), quick_compiler():
         record = continual.run(options.settings, methods, out=out, **{k: getattr(options, k) for k in passed})
@@ -118,8 +127,7 @@ def _read_config(path: Path | None) -> tuple[Any, dict[str, Method], Record | No
         methods = [as_method(entry) if isinstance(entry, str) else Method(**entry) for entry in entries]
         own = {f.name: content.pop(f.name) for f in dataclasses.fields(_Flags)[2:] if f.name in content}
         own |= {"settings": Settings(**content), "methods": [method.name for method in methods]}
-        lists = ("rate", "strength", "damping", "shrinkage", "formats")
-        own |= {k: [own[k]] for k in lists if isinstance(own.get(k), int | float | str)}
+        own |= {k: [own[k]] for k in (*_SWEPT, "formats") if isinstance(own.get(k), int | float | str)}
         return pydantic.TypeAdapter(_Flags).validate_python(own), {m.name: m for m in methods}, None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: {describe(error)}") from error
@@ -127,7 +135,7 @@ def _read_config(path: Path | None) -> tuple[Any, dict[str, Method], Record | No
 
 def _with_flags(methods: list[Method], flags: Any) -> list[Method]:
     """`methods` with each flag applied to those that it concerns."""
-    for name in ("rate", "loss", "strength", "damping", "shrinkage", *_STRATEGY_FLAGS):
+    for name in ("loss", *_SWEPT, *_STRATEGY_FLAGS):
         if (value := getattr(flags, name)) not in (None, ()):
             if not any(_concerns(name, method) for method in methods):
                 raise ValueError(f"--{name.replace('_', '-')} applies to none of these methods.")

@@ -42,9 +42,9 @@ def checkpoints_of(out: Path, method: str | None = None, *, weights: bool = Fals
 
 def save_checkpoint(path: Path, done: int, run: Run, state: RunState) -> None:
     """Store `state` and the results so far, after `done` tasks."""
-    leaves = jax.tree.leaves_with_path(state)
-    header = {"done": done, "run": as_json(run), "paths": [jax.tree_util.keystr(key) for key, _ in leaves]}
-    _FORMAT.write(path, header, {str(number): to_numpy(leaf) for number, (_, leaf) in enumerate(leaves)})
+    leaves = jax.tree.leaves(state)
+    header = {"done": done, "run": as_json(run), "paths": _paths(state)}
+    _FORMAT.write(path, header, {str(number): to_numpy(leaf) for number, leaf in enumerate(leaves)})
 
 
 def resumed(path: Path, first: RunState, strategy: Strategy, task: CurrentTask) -> tuple[int, Run, RunState]:
@@ -56,11 +56,22 @@ def resumed(path: Path, first: RunState, strategy: Strategy, task: CurrentTask) 
     if old is None:
         _, header, arrays = _FORMAT.read(path)
         done, run, leaves = header["done"], header["run"], [arrays[str(i)] for i in range(len(arrays))]
+        fixed = _paths(first._replace(memory={}))
+        if header["paths"][: len(fixed)] != fixed:
+            raise _for_another(path)
     else:
         model, batches = strategy.learner.model, strategy.batches(first, task, 1)
         done, run = old.done, old.run
-        leaves = migrations.upgraded_leaves(old, first, model, lambda: next(batches))
+        leaves = migrations.checkpoint_leaves(old, first, model, lambda: next(batches))
     return done, Run(**run), _restored(first, leaves, path)
+
+
+def _paths(state: RunState) -> list[str]:
+    return [jax.tree_util.keystr(key) for key, _ in jax.tree.leaves_with_path(state)]
+
+
+def _for_another(path: Path) -> ValueError:
+    return ValueError(f"{path} is for another network or optimizer. {_ADVICE}")
 
 
 def _restored(like: RunState, arrays: list[Any], path: Path) -> RunState:
@@ -69,5 +80,5 @@ def _restored(like: RunState, arrays: list[Any], path: Path) -> RunState:
     restored = list(map(from_numpy, arrays, leaves))
     fixed = range(len(leaves) - len(jax.tree.leaves(like.memory)))
     if len(arrays) != len(leaves) or any(restored[i].shape != np.shape(leaves[i]) for i in fixed):
-        raise ValueError(f"{path} is for another network or optimizer. {_ADVICE}")
+        raise _for_another(path)
     return jax.tree.unflatten(structure, restored)

@@ -11,19 +11,18 @@ from typing import Any
 import filelock
 import numpy as np
 
-from natgrad.continual.checkpoints import checkpoint_path, checkpoints_of
+from natgrad.continual.checkpoints import checkpoints_of
 from natgrad.continual.methods import CODE, Method, axes, from_python
 from natgrad.continual.records import Record, as_json, read_record, write_record
-from natgrad.continual.reports.plots import FIGURES
+from natgrad.continual.reports.plots import refuse_to_replace, reports_in
 from natgrad.continual.streams import Stream, Task
 from natgrad.continual.streams.sources import with_integer_inputs
 from natgrad.migrations.records import same_source
 
-Repeats = Callable[[Method, Record], bool]  # whether a method, run again, gives a record's numbers
+# Whether a method, run again for up to so many tasks, gives a record's numbers.
+Repeats = Callable[[Method, Record, int], bool]
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _WAY_OUT = "Choose another --out, or pass --overwrite."
-_REPORTS = [f"table.{suffix}" for suffix in ("csv", "md", "tex")]
-_REPORTS += [f"{figure}.{suffix}" for figure in FIGURES for suffix in ("png", "svg", "pdf")]
 
 
 @contextlib.contextmanager
@@ -32,6 +31,8 @@ def opened(folder: Path | None, new: Record, overwrite: bool, repeats: Repeats) 
     if folder is None:
         yield new
         return
+    if not (overwrite or (folder / "record.json").exists()):
+        refuse_to_replace(folder)  # they are someone else's, and would go with the record's first change
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         names = [method.name for method in new.methods]
@@ -53,11 +54,13 @@ def opened(folder: Path | None, new: Record, overwrite: bool, repeats: Repeats) 
 
 def discard_reports(folder: Path) -> None:
     """Delete the tables and figures in `folder`. Call it before their record changes."""
-    for name in _REPORTS:
-        (folder / name).unlink(missing_ok=True)
+    for path in reports_in(folder):
+        path.unlink()
 
 
-def as_begun(folder: Path, stream: Stream, tasks: Sequence[Task] | None, dropped: Collection[str]) -> Stream:
+def stream_for_folder(
+    folder: Path, stream: Stream, tasks: Sequence[Task] | None, dropped: Collection[str]
+) -> Stream:
     """`stream` with the pixels and the heads that an earlier version gave the runs in `folder`."""
     old = _stored(folder, dropped)
     if old and tasks and old.checksum != stream.checksum and stream.x.dtype == np.uint8:
@@ -112,7 +115,8 @@ def _stored(folder: Path, dropped: Collection[str]) -> Record | None:
 
 def _joined(old: Record, new: Record, folder: Path, overwrite: bool, repeats: Repeats) -> Record:
     """`old` with the further seeds, methods and grid values of `new`. Any other change is an error."""
-    changes, stored = _protocol_changes(old, new), {method.name: method for method in old.methods}
+    changes = _protocol_changes(old, new) or _shared_code_changes(old, new, repeats)
+    stored = {method.name: method for method in old.methods}
     if changes and overwrite:
         raise FileExistsError(
             f"{folder} also holds the runs of {', '.join(stored)}, which other settings would lose "
@@ -136,7 +140,7 @@ def _joined(old: Record, new: Record, folder: Path, overwrite: bool, repeats: Re
     )
     for method in known:
         if not _computes_the_same(method, stored[method.name], old, new, repeats):
-            _keep_as_outdated(method, old, record, folder, new.seeds)
+            _keep_as_outdated(method, stored[method.name], old, record, folder, new.seeds)
     return record
 
 
@@ -152,19 +156,33 @@ def _protocol_changes(old: Record, new: Record) -> list[str]:
             "metrics": sorted(record.metrics),
         }
 
-    if changes := _differences(protocol(old), protocol(new)):
-        return changes
+    return _differences(protocol(old), protocol(new))
+
+
+def _shared_code_changes(old: Record, new: Record, repeats: Repeats) -> list[str]:
+    """Whether the user's network or metrics differ from those of `old`, as a change or none."""
     now, earlier = next(iter(new.identities.values())), old.identities.values()
-    # Where there is no digest to compare, as after an upgrade of JAX, the source has to be the same.
-    networks = [each.network == now.network for each in earlier if each.software == now.software]
-    if not all(networks or [same_source(old.network, new.network)]):
-        changes.append("the network has changed")
-    metrics = [each.metrics == now.metrics for each in earlier if each.metrics and now.metrics]
-    unedited = all(same_source(old.metrics[name], label) for name, label in new.metrics.items())
-    repeated = old.identities.keys() & new.identities.keys()  # a repeated run shows whether it matters
-    if not (repeated or any(metrics or [unedited])):
-        changes.append("a metric has changed")
-    return changes
+    same_network = not new.network or any(each.network == now.network for each in earlier)
+    same_metrics = not new.metrics or any(each.metrics == now.metrics != "" for each in earlier)
+    if same_network and same_metrics:
+        return []
+    if not same_network and any(each.software == now.software for each in earlier):
+        return ["the network has changed"]
+    # The digests cannot decide, as after an upgrade of JAX. The first task of any stored run can.
+    runnable = {m.name: m for m in old.methods if not _has_own_code(m)} | {m.name: m for m in new.methods}
+    unrepeatable = set(old.outdated) - old.identities.keys()
+    names = [m.name for m in old.methods if m.name in runnable and m.name not in unrepeatable]
+    if names:
+        same = any(repeats(runnable[name], old, 1) for name in names)
+    else:  # a record without digests has nothing better to go by than the source
+        labels = [(old.network, new.network), *((old.metrics[k], label) for k, label in new.metrics.items())]
+        same = not earlier and all(same_source(*pair) for pair in labels)
+    suspects = ["the network"] * (not same_network) + ["a metric"] * (not same_metrics)
+    return [] if same else [f"{' or '.join(suspects)} has changed"]
+
+
+def _has_own_code(method: Method) -> bool:
+    return any(from_python(as_json(method)[name]) for name in CODE)
 
 
 def _option_changes(stored: Method, method: Method) -> list[str]:
@@ -197,18 +215,19 @@ def _computes_the_same(method: Method, stored: Method, old: Record, new: Record,
     if before and readable and dataclasses.replace(before, backend=now.backend) == now:
         return True
     labels = [[as_json(each)[name] for name in CODE] for each in (stored, method)]
-    own_code, outdated = any(map(from_python, labels[1])), method.name in old.outdated
+    own_code, outdated, tasks = _has_own_code(method), method.name in old.outdated, old.settings.tasks or 1
+    same_code = readable and before and (before.code, before.metrics) == (now.code, now.metrics)
     same_software = before and (before.software, before.backend) == (now.software, now.backend)
     if before and same_software and (own_code or new.network or new.metrics):
         # Code that is not traced may differ in ways that change nothing, as in a comment or a log.
-        if before.step == now.step and not outdated and repeats(method, old):
+        if before.step == now.step and not outdated and repeats(method, old, tasks):
             return True
     elif outdated:
         if all(map(same_source, *labels)):
             return False
-    elif repeats(method, old):
+    elif repeats(method, old, tasks):
         return True
-    elif not own_code or (before and readable and before.code == now.code):
+    elif same_code or not (own_code or (before and new.metrics)):
         return False
     raise FileExistsError(
         f"The folder holds results of another {method.name!r}: your code, or a value that it reads, has "
@@ -216,16 +235,18 @@ def _computes_the_same(method: Method, stored: Method, old: Record, new: Record,
     )
 
 
-def _keep_as_outdated(method: Method, old: Record, record: Record, folder: Path, seeds: int) -> None:
-    """A method that computes something else may finish what it began, but starts no run beside those."""
+def _keep_as_outdated(
+    method: Method, stored: Method, old: Record, record: Record, folder: Path, seeds: int
+) -> None:
+    """A method that computes something else may finish the call that began its runs, but no other."""
     missing = record.missing(record.sweep(method) + record.finals(method, seeds))
     cause = (
         f"The runs of {method.name!r} in {folder} come from another version of natgrad or JAX, or another "
         "device, and this one gives other results"
     )
-    if not all(checkpoint_path(folder, run).exists() for run in missing):
+    if seeds > old.seeds or axes(method) != axes(stored):
         raise FileExistsError(f"{cause}, so new runs cannot join them. {_WAY_OUT}")
-    outcome = "Those begun go on here, and all" if missing else "They"
+    outcome = "The rest are run here, and all" if missing else "They"
     warnings.warn(f"{cause}. {outcome} are marked as outdated. --overwrite replaces them.", stacklevel=1)
     record.outdated = sorted({*record.outdated, method.name})
     del record.identities[method.name]

@@ -48,8 +48,8 @@ def software_digest() -> str:
 def code_digest(code: Any) -> str:
     """A digest of a user's functions and classes: their source, and every value that they refer to.
 
-    This is for code that cannot be traced, as hooks that use NumPy. Where some of it has no source, or refers
-    to an object that cannot be read, the digest is empty.
+    This is for code that cannot be traced, as hooks that use NumPy. Where some of it has no source, imports
+    as it runs, or refers to an object that cannot be read, the digest is empty.
     """
     try:
         _CodePickler(content := io.BytesIO()).dump(code)
@@ -77,6 +77,8 @@ class _CodePickler(pickle.Pickler):
         if inspect.ismethod(value):
             return str, ("method",), (value.__func__, value.__self__)
         if inspect.ismodule(value):
+            if _is_users(value):  # held by an object, so no source says which of its attributes count
+                raise pickle.PicklingError(f"Any part of {value} may be read.")
             return str, (value.__name__,)
         if not inspect.isclass(value) and inspect.isfunction(getattr(value, "__wrapped__", None)):
             return str, ("wrapper",), value.__wrapped__  # as jax.jit and functools.cache make
@@ -87,16 +89,25 @@ def _function_content(function: types.FunctionType) -> Any:
     closure = [cell.cell_contents for cell in function.__closure__ or ()]
     if not _is_users(function):
         return function.__module__, closure
-    if not (source := _source(function)):
-        raise pickle.PicklingError(f"{function} has no source.")
-    words = dict.fromkeys(re.findall(r"\w+", source))
+    source = _source(function)
+    words, visited = dict.fromkeys(re.findall(r"\w+", source)), set()
+    if not source or "import" in words:
+        raise pickle.PicklingError(f"What {function} reads cannot be told before it runs.")
 
     def mentioned(namespace: Any) -> dict[str, Any]:
-        return {word: namespace[word] for word in words if word in namespace}
+        return {word: opened(namespace[word]) for word in words if word in namespace}
 
-    values = [*closure, *mentioned(function.__globals__).values()]
-    attributes = [mentioned(vars(value)) for value in values if inspect.ismodule(value) and _is_users(value)]
-    return source, function.__defaults__, function.__kwdefaults__, values, attributes, mentioned(os.environ)
+    def opened(value: Any) -> Any:
+        """A user's module as those of its attributes that the source mentions."""
+        if not (inspect.ismodule(value) and _is_users(value)):
+            return value
+        if value in visited:
+            return value.__name__
+        visited.add(value)
+        return mentioned(vars(value))
+
+    values = [*map(opened, closure), mentioned(function.__globals__), mentioned(os.environ)]
+    return source, function.__defaults__, function.__kwdefaults__, values
 
 
 def _is_users(code: Any) -> bool:

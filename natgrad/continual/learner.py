@@ -1,7 +1,8 @@
 """A network at work on a stream: its batches, its heads, and the models that losses and Fishers take."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from natgrad.checks import PyTree
+from natgrad.continual.networks import make_network
 from natgrad.continual.networks.network import BoundNetwork, NetworkState
+from natgrad.continual.networks.pretrained import has_fixed_features
 from natgrad.continual.settings import Settings
 from natgrad.continual.streams import TaskView, augment, shown
 from natgrad.likelihoods import Categorical, Gaussian
 from natgrad.model import Batch, Model
+from natgrad.pretrained import Backbone
 
 EXCLUDED = -1e9  # the score of a class that is ruled out; it is finite, so that only a divergence is not
 _CPU_ROWS, _ACCELERATOR_ROWS = 512, 4096  # in one call, outside training
@@ -177,6 +181,29 @@ class Learner:
 
     def _allowed_outputs(self, params: PyTree, batch: Batch) -> jax.Array:
         return _only_allowed(self.model.outputs(params, batch), batch.context)
+
+
+def learner_maker(
+    settings: Settings, width: int, example: Any, own: Callable[..., Any] | None, backbone: Backbone | None
+) -> Callable[[Any], Learner]:
+    """A function from a method to its learner. Methods share one where they can, and so its compiled code."""
+    inside = None if has_fixed_features(settings) else backbone
+    outputs = width * ((settings.tasks or 1) if settings.scenario == "task" else 1)
+
+    @functools.cache
+    def network(bare: bool) -> BoundNetwork:
+        chosen = dataclasses.replace(settings, hidden=(), freeze=()) if bare else settings
+        return make_network(chosen, outputs, own, example, inside)
+
+    @functools.cache
+    def learner(bare: bool, squared: bool) -> Learner:
+        # A backbone's activations are large, so it sees no more rows at once than in training.
+        chunk = None if inside is None else settings.batch_size
+        return Learner(settings, network(bare), width, example, squared=squared, chunk=chunk)
+
+    # Dense layers that nothing trains would only spoil a backbone's features.
+    pretrained = backbone is not None and own is None
+    return lambda method: learner(pretrained and method.frozen is True, method.loss == "squared")
 
 
 def padded_size(*parts: Sized) -> int:

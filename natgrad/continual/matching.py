@@ -11,6 +11,7 @@ from natgrad.continual.learner import Learner
 from natgrad.continual.methods import CODE, grid
 from natgrad.continual.records import Identity, Record, Run
 from natgrad.continual.sequence import Shared
+from natgrad.continual.strategies.base import RunState
 from natgrad.continual.training import Trainer
 from natgrad.files import to_numpy
 from natgrad.tracing.digest import digest as traced_digest
@@ -44,33 +45,39 @@ def _network_digest(learner: Learner) -> str:
     return digest([traced_digest(network.init, key), *calls])
 
 
-def repeats(trainer: Trainer, record: Record, shared: Shared, pool: Any) -> bool:
-    """Whether the method, run again, gives the numbers of a run in `record`, or else those of a checkpoint.
+def repeats(trainer: Trainer, record: Record, shared: Shared, pool: Any, tasks: int) -> bool:
+    """Whether the method, run again for up to so many `tasks`, gives the numbers that the folder holds of it.
 
-    It stops at the first task that differs.
+    One finished final run decides. Without one, a run in the record and a checkpoint must both agree.
     """
     assert shared.folder is not None
-    method, silent = trainer.strategy.method, shared._replace(folder=None, callback=None)
+    method, shared = trainer.strategy.method, shared._replace(callback=None)
+
+    def agrees(stored: Run, done: int, state: RunState | None) -> bool:
+        run = Run(method=stored.method, values=stored.values, seed=stored.seed, split=stored.split)
+        again = trainer.begin(run, pool, shared._replace(folder=None))
+        last = min(done, tasks) if again.final else done  # a sweep's run measures only at its end
+        while again.run.status == "running" and again.done < last:
+            trainer.learn_task([again])
+            if not _begins_like(again.run, stored):
+                return False
+        if again.final and tasks < shared.stream.count:
+            return again.done == last or again.run.status == stored.status
+        return again.run.status == stored.status and (
+            state is None or _close((again.state.params, again.state.memory), (state.params, state.memory))
+        )
+
     own = [run for run in record.runs if run.method == method.name]
-    if own:
-        stored = max(own, key=lambda run: (run.status == "finished", run.split == "test"))
-        tasks, state = shared.stream.count, None
-    else:
-        wanted = record.sweep(method) + record.finals(method, record.seeds)
-        begun = [run for run in wanted if checkpoint_path(shared.folder, run).exists()]
-        if not begun:
-            return False
-        checkpoint = trainer.begin(begun[0], pool, shared._replace(callback=None))
-        stored, tasks, state = checkpoint.run, checkpoint.done, checkpoint.state
-    run = Run(method=stored.method, values=stored.values, seed=stored.seed, split=stored.split)
-    again = trainer.begin(run, pool, silent)
-    while again.run.status == "running" and again.done < tasks:
-        trainer.learn_task([again])
-        if not _begins_like(again.run, stored):
-            return False
-    if again.run.status != stored.status:
+    best = max(own, key=lambda run: (run.status == "finished", run.split == "test"), default=None)
+    if best and not agrees(best, shared.stream.count, None):
         return False
-    return state is None or _close((again.state.params, again.state.memory), (state.params, state.memory))
+    if best and (best.status, best.split) == ("finished", "test"):
+        return True
+    for run in record.sweep(method) + record.finals(method, record.seeds):
+        if checkpoint_path(shared.folder, run).exists():
+            checkpoint = trainer.begin(run, pool, shared)
+            return agrees(checkpoint.run, checkpoint.done, checkpoint.state)
+    return best is not None
 
 
 def _begins_like(run: Run, stored: Run) -> bool:

@@ -20,7 +20,7 @@ from natgrad.continual.strategies.catalogue import (
     PRESETS,
     SWITCHES,
     declared,
-    parts_of,
+    strategies_of,
 )
 from natgrad.continual.strategies.optimizers import OPTIMIZERS, recipe_of, takes
 
@@ -39,13 +39,13 @@ class Method:
     Args:
         optimizer: "sgd", "adam", "muon", "kfac", "ng" (natural gradient), or a function from the learning
             rate to an optax transformation, such as `optax.rmsprop`.
-        penalty: "l2", "ewc" (diagonal), "kfac-ewc", "si", "mas", "lwf", or a function
+        penalty: A built-in penalty's name, such as "ewc" or "kfac-ewc", or a function
             `(model, params, batches)` that returns the F of λ/2 · (θ−θ*)ᵀF(θ−θ*) for the task just learned.
         name: What tables and figures call it. Default: its parts, as in "adam+ewc+replay".
-        head: What predicts: the network's own "linear" layer, or "mean", "ridge" or "gaussian".
+        head: What predicts: the network's own "linear" layer, or an exact head such as "ridge".
         strategy: A subclass of `Strategy`.
         rate: The learning rate. Default: 0.1 for SGD, 0.02 for Muon, 1 for kfac and ng, else 1e-3.
-        strength: λ. Default: 0.01 for L2 and MAS, 1 for SI and LwF, else 10.
+        strength: λ. Default: that of the penalty.
         damping: The `damping` of an optimizer that has one, as kfac and ng do. Default: the optimizer's.
         steps: Steps a task. Default: those of the settings, or a quarter of them for natural gradient.
         schedule: "linear" decays the rate to zero in each task, the default for muon, kfac and ng.
@@ -115,7 +115,7 @@ class Method:
     @property
     def parts(self) -> list[type[Strategy]]:
         """The classes of the method's strategies."""
-        return parts_of(self)
+        return strategies_of(self)
 
     @pydantic.model_serializer(mode="wrap")
     def _as_keywords(self, serialize: Any) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from natgrad.continual.checkpoints import checkpoint_path
-from natgrad.continual.folders import as_begun, discard_reports, opened
+from natgrad.continual.folders import discard_reports, opened, stream_for_folder
 from natgrad.continual.identity import identify
-from natgrad.continual.learners import learner_maker
+from natgrad.continual.learner import learner_maker
 from natgrad.continual.matching import identity_of, repeats
 from natgrad.continual.measuring import Metrics
 from natgrad.continual.methods import CODE, Method, as_method, from_python, grid
@@ -77,7 +77,7 @@ def run(
     stream = Stream(settings or Settings(), tasks, data_dir)
     stream.draw(0)  # refuses empty tasks before anything is written
     if folder:
-        stream = as_begun(folder, stream, tasks, [method.name for method in chosen if overwrite])
+        stream = stream_for_folder(folder, stream, tasks, [method.name for method in chosen if overwrite])
     backbone = backbone_of(stream.settings)
     encoding, stream = Encoding.of(stream, network is not None, backbone), through_backbone(stream, backbone)
     learner_of = learner_maker(stream.settings, stream.width, stream.example, network, backbone)
@@ -96,14 +96,16 @@ def run(
         seeds=seeds,
         methods=chosen,
     )
-    trainers = {
-        m.name: Trainer(make_strategy(m, learner_of(m)), side_by_side or _width(m, record)) for m in chosen
-    }
+
+    def new_trainer(method: Method) -> Trainer:
+        return Trainer(make_strategy(method, learner_of(method)), side_by_side or _lanes(method, record))
+
+    trainers = {method.name: new_trainer(method) for method in chosen}
     for trainer in trainers.values():
         trainer.require_room(stream)
     shared = Shared(stream, encoding, folder, metrics, callback and _one_at_a_time(callback), keep_weights)
     console = Console(stderr=True, quiet=not progress, markup=False, highlight=False, emoji=False)
-    workers = _Workers(trainers, shared, console)
+    workers = _Workers(trainers, new_trainer, shared, console)
     if folder:
         record.identities = {name: identity_of(t, shared, workers.pool()) for name, t in trainers.items()}
     with opened(folder, record, overwrite, workers.repeats) as record:
@@ -144,7 +146,7 @@ def _check(
             )
 
 
-def _width(method: Method, record: Record) -> int:
+def _lanes(method: Method, record: Record) -> int:
     """`vmap` pays where one small run leaves the device idle."""
     if jax.default_backend() == "cpu" or record.settings.network == "resnet" or record.settings.backbone:
         return 1
@@ -166,6 +168,7 @@ class _Workers:
     """Completes the runs that a record lacks, with one worker for each local device."""
 
     trainers: dict[str, Trainer]
+    new_trainer: Callable[[Method], Trainer]
     shared: Shared
     console: Console
     _pools: dict[Any, Any] = dataclasses.field(default_factory=dict)
@@ -178,9 +181,10 @@ class _Workers:
                 self._pools[device] = jax.device_put((self.shared.stream.x, self.shared.stream.y))
         return self._pools[device]
 
-    def repeats(self, method: Method, record: Record) -> bool:
-        self.console.print(f"Repeating a stored run of {method.name}, to see whether it is the same method")
-        return repeats(self.trainers[method.name], record, self.shared, self.pool())
+    def repeats(self, method: Method, record: Record, tasks: int) -> bool:
+        self.console.print(f"Repeating a stored run of {method.name}, to see whether anything has changed")
+        trainer = self.trainers.get(method.name) or self.new_trainer(method)
+        return repeats(trainer, record, self.shared, self.pool(), tasks)
 
     def save(self, record: Record) -> None:
         record.runs.sort(key=lambda run: run.key)  # whichever device finished first
@@ -194,7 +198,7 @@ class _Workers:
         jobs: queue.SimpleQueue[list[Run]] = queue.SimpleQueue()
         while left:
             method = left[0].method
-            group = [run for run in left if run.method == method][: self.trainers[method].width]
+            group = [run for run in left if run.method == method][: self.trainers[method].lanes]
             left = [run for run in left if run not in group]
             jobs.put(group)
         if devices := jax.local_devices()[: jobs.qsize()]:

@@ -144,7 +144,7 @@ class ActiveRun:
         bare = self.state._replace(optimizer=None)
         self.state = bare._replace(optimizer=self._new_optimizer(bare, next(self.blocks()), self.pool))
 
-    def pause(self, step: int, loss: float | None, moved: bool) -> None:
+    def add_curve_point(self, step: int, loss: float | None, moved: bool) -> None:
         """Add a point to the learning curves, in the course of a task."""
         if not self.final:
             point = None

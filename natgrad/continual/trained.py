@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from natgrad.continual.learner import Examples, padded_size
-from natgrad.continual.learners import learner_maker
+from natgrad.continual.learner import Examples, learner_maker, padded_size
 from natgrad.continual.measuring import outputs_of
 from natgrad.continual.methods import Method, from_python
 from natgrad.continual.networks.pretrained import backbone_of, has_fixed_features

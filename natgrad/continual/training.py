@@ -28,10 +28,10 @@ _SKIP_COUNTS = ("skipped", "total_notfinite")  # in the states of natgrad's opti
 
 
 class Trainer:
-    """Trains up to `width` runs of one strategy side by side."""
+    """Trains up to `lanes` runs of one strategy side by side."""
 
-    def __init__(self, strategy: Strategy, width: int) -> None:
-        self.strategy, self.width = strategy, width
+    def __init__(self, strategy: Strategy, lanes: int) -> None:
+        self.strategy, self.lanes = strategy, lanes
         self._new_optimizer = jax.jit(self._optimizer_state)
         self._step, self._loop = (self._compiled(function) for function in (self.step, self._steps))
 
@@ -63,7 +63,7 @@ class Trainer:
         shapes = jax.eval_shape(arrays, state, rows, (stream.x, stream.y), stream.draw(0).view)
         require_room(
             f"The network of {method.name!r}, with its optimizer's state and a batch,",
-            self.width * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes)),
+            self.lanes * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes)),
             "Take a smaller network, or lower --batch-size or --side-by-side.",
         )
 
@@ -83,7 +83,7 @@ class Trainer:
                     report(each)
 
     def learn_task(self, group: list[ActiveRun]) -> None:
-        """Train `group` on the task at hand, with a pause at each point of the learning curves."""
+        """Train `group` on the task at hand, and measure it at each point of the learning curves."""
         lengths = {each.strategy.steps(each.task()[0]) for each in group}
         shapes = {tuple(map(np.shape, jax.tree.leaves(each.state.memory))) for each in group}
         if len(lengths) > 1 or len(shapes) > 1:  # such runs cannot go side by side
@@ -96,11 +96,11 @@ class Trainer:
         steps, skipped_before = int(lengths.pop()), [_skipped(each.state.optimizer) for each in group]
         points = group[0].stream.settings.curve_points if group[0].final else 1
         stops = np.ceil(np.linspace(0, steps, points + 1)).astype(int).tolist()
-        for point, (state, losses, seconds) in enumerate(self._stretches(group, stops), 1):
+        for point, (state, losses, seconds) in enumerate(self._train_between(group, stops), 1):
             for lane, each in enumerate(group):
                 if each.run.status != "running":
                     continue
-                each.state = state if self.width == 1 else _lane(state, lane)
+                each.state = state if self.lanes == 1 else _lane(state, lane)
                 each.run.seconds += seconds / len(group)
                 skipped = _skipped(each.state.optimizer) - skipped_before[lane] if point == points else 0
                 each.run.skipped += skipped
@@ -111,11 +111,13 @@ class Trainer:
                         each.finish_task(losses[lane])
                     else:
                         moved = stops[point] > stops[point - 1]
-                        each.pause(round(point / points * each.steps), losses[lane], moved)
+                        each.add_curve_point(round(point / points * each.steps), losses[lane], moved)
             if all(each.run.status != "running" for each in group):
                 return
 
-    def _stretches(self, group: list[ActiveRun], stops: list[int]) -> Iterator[tuple[RunState, Any, float]]:
+    def _train_between(
+        self, group: list[ActiveRun], stops: list[int]
+    ) -> Iterator[tuple[RunState, Any, float]]:
         """For the steps between each two `stops`: the state after them, the mean losses, the seconds."""
         blocks = map(self._stack, zip(*(each.blocks() for each in group), strict=True))
         state, block, pool = self._stack([each.state for each in group]), next(blocks), group[0].pool
@@ -166,7 +168,7 @@ class Trainer:
         )
 
     def _compiled(self, function: Any) -> Any:
-        function = function if self.width == 1 else jax.vmap(function, (0, 0, None, None))
+        function = function if self.lanes == 1 else jax.vmap(function, (0, 0, None, None))
         return jax.jit(function, donate_argnums=0)
 
     def _compile(self, state: RunState, block: StepBlock, pool: Any) -> None:
@@ -178,12 +180,12 @@ class Trainer:
 
     def _stack(self, trees: Any) -> Any:
         """A copy of the runs' `trees`, as the compiled step takes them. The first fills any spare lanes."""
-        if self.width == 1:
+        if self.lanes == 1:
             return jax.device_put(trees[0], may_alias=False)
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees, *trees[:1] * (self.width - len(trees)))
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees, *trees[:1] * (self.lanes - len(trees)))
 
     def _zero_loss(self) -> jax.Array:
-        return jax.device_put(np.zeros(() if self.width == 1 else self.width, np.float32))
+        return jax.device_put(np.zeros(() if self.lanes == 1 else self.lanes, np.float32))
 
 
 def _lane(tree: Any, index: int) -> Any:

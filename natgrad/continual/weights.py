@@ -26,12 +26,12 @@ def write_weights(path: Path, header: dict[str, Any], weights: Any, rest: Any) -
 
 
 def read_weights(path: Path) -> tuple[dict[str, Any], Arrays, Any]:
-    """The header with the file's `version`, the arrays by name, and `rest`."""
+    """The header, the arrays by name, and `rest`."""
     if not path.is_file():
         raise FileNotFoundError(f"There are no weights at {path}.")
-    version, header, arrays = _FORMAT.read(path)
+    _, header, arrays = _FORMAT.read(path)
     rest = _decoded(header.pop("rest"), arrays)
-    return header | {"version": version}, arrays, rest
+    return header, arrays, rest
 
 
 def restored(like: Any, arrays: Arrays, path: Path) -> Any:

@@ -53,7 +53,7 @@ def read_checkpoint(path: Path) -> OldCheckpoint | None:
     return OldCheckpoint(version, operator.index(content["done"]), content["run"], list(content["leaves"]))
 
 
-def upgraded_leaves(old: OldCheckpoint, like: Any, model: Model, batch: Callable[[], Batch]) -> list[Any]:
+def checkpoint_leaves(old: OldCheckpoint, like: Any, model: Model, batch: Callable[[], Batch]) -> list[Any]:
     """The arrays of `old` as the leaves of today's run state, whose structure is that of `like`."""
     arrays = iter(old.leaves)
     leaves, memory = states.upgraded_leaves(arrays, like._replace(memory={})), list(arrays)

@@ -101,6 +101,8 @@ def test_a_csv_with_a_task_column_makes_its_own_stream():
         ("run --methods sgd sgd+l2 --unit-trace True", "--unit-trace applies to none"),
         ("run --methods sgd --damping 1", "--damping applies to none"),
         ("run --methods adam --hidden 600000 600000", "Take a smaller network"),
+        ("run --methods sgd+si --xi 0", "xi must be above 0"),
+        ("run --methods sgd+si --temperature 3", "--temperature applies to none"),
         ("run --steps 0", "steps"),
         ("run --rate nan", "rate"),
         ("run --seeds 0", "at least 1"),

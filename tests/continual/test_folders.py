@@ -184,6 +184,12 @@ class Scaled:
         return Diagonal.of(jnp.full_like(params, self.factor))
 
 
+def package_with(factor):
+    package = types.ModuleType("project")
+    package.config = module_with(factor)
+    return package
+
+
 def module_with(factor):
     module = types.ModuleType("config")
     module.factor = factor
@@ -197,15 +203,39 @@ def module_with(factor):
         lambda x: Scaled(x).__call__,
         lambda x: functools.partial(lambda f, *args: Scaled(f)(*args), np.float32(x)),
         lambda x: (lambda config: lambda *args: Scaled(config.factor)(*args))(module_with(x)),
+        lambda x: (lambda project: lambda *args: Scaled(project.config.factor)(*args))(package_with(x)),
+        lambda x: functools.partial(lambda config, *args: Scaled(config.factor)(*args), module_with(x)),
         lambda x: eval(f"lambda *args: Scaled({x})(*args)"),  # as at a prompt, where Python keeps no source
     ],
-    ids=["object", "bound method", "partial", "module", "no source"],
+    ids=["object", "bound method", "partial", "module", "submodule", "module as an argument", "no source"],
 )
 def test_a_function_that_runs_between_tasks_is_told_from_another_by_all_that_it_holds(tmp_path, make):
     first, same, other = (Method("sgd", make(factor), name="mine", strength=1) for factor in (1, 1, 2))
     assert go([first], out=tmp_path).runs == go([same], out=tmp_path).runs
     with pytest.raises(FileExistsError, match="another 'mine'"):
         go([other], out=tmp_path)
+
+
+@pytest.mark.parametrize("second", ["sgd", "adam"])
+def test_a_value_that_a_metric_imports_as_it_runs_is_noticed(tmp_path, monkeypatch, second):
+    def top(outputs, targets):
+        from config import factor
+
+        return factor * outputs.max()
+
+    monkeypatch.setitem(sys.modules, "config", module_with(1))
+    for method in ("sgd", "sgd+l2"):
+        go([method], metrics={"top": top}, out=tmp_path)
+    monkeypatch.setitem(sys.modules, "config", module_with(2))
+    with pytest.raises(FileExistsError, match="a metric has changed"):
+        go([second], metrics={"top": top}, out=tmp_path)
+
+
+def test_a_users_own_table_is_not_deleted(tmp_path):
+    (tmp_path / "table.csv").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"table\.csv exists"):
+        go(["sgd"], out=tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 def test_code_that_is_rewritten_or_keeps_a_log_is_the_same_method_while_it_computes_the_same(tmp_path):
@@ -315,7 +345,7 @@ def test_an_object_that_changes_as_it_runs_and_an_optimizer_with_a_key_both_resu
 def as_from_other_software(folder, *, loss_factor):
     path = folder / "record.json"
     content = json.loads(path.read_text())
-    content["identities"]["sgd"] |= {"software": "other", "step": "other"}
+    content["identities"]["sgd"] |= {"software": "other", "step": "other", "network": "other"}
     content["runs"][0]["loss"][-1] *= loss_factor
     path.write_text(json.dumps(content))
 
@@ -325,6 +355,38 @@ def test_after_an_upgrade_runs_join_those_that_can_be_repeated(tmp_path):
     as_from_other_software(tmp_path, loss_factor=1)
     record = go(["sgd"], seeds=2, out=tmp_path)
     assert first in record.runs and len(record.runs) == 2 and not summarize(record)[0]["outdated"]
+
+
+@pytest.mark.parametrize("second", ["sgd", "adam"])
+@pytest.mark.parametrize(
+    "own",
+    [{"network": scaled_network}, {"metrics": {"top": lambda outputs, _: scale() * outputs.max()}}],
+    ids=["network", "metric"],
+)
+def test_an_upgrade_hides_no_change_of_the_network_or_a_metric(tmp_path, monkeypatch, own, second):
+    go(["sgd"], out=tmp_path, **own)
+    as_from_other_software(tmp_path, loss_factor=1)
+    monkeypatch.setitem(CONFIG, "scale", 0.5)
+    with pytest.raises(FileExistsError, match="has changed"):
+        go([second], out=tmp_path, **own)
+
+
+@pytest.mark.filterwarnings("ignore:.*edge of its grid")
+def test_the_call_that_began_outdated_runs_finishes_its_sweep_and_its_seeds(tmp_path):
+    def interrupt(event):
+        if (event.run.values["rate"], event.task) == (0.2, 1):
+            raise KeyboardInterrupt
+
+    method = Method("sgd", rate=(0.1, 0.2, 0.3))
+    with pytest.raises(KeyboardInterrupt):
+        go([method], seeds=2, out=tmp_path, callback=interrupt)
+    content = json.loads((tmp_path / "record.json").read_text())
+    (tmp_path / "record.json").write_text(json.dumps(content | {"identities": {}, "outdated": ["sgd"]}))
+    with pytest.raises(FileExistsError, match="new runs cannot join them"):
+        go([dataclasses.replace(method, rate=(*method.rate, 1))], seeds=2, out=tmp_path)
+    with pytest.warns(UserWarning, match="marked as outdated"):
+        record = go([method], seeds=2, out=tmp_path)
+    assert numbers(record) == numbers(go([method], seeds=2)) and record.outdated == ["sgd"]
 
 
 def test_runs_that_cannot_be_repeated_are_marked_and_none_joins_them(tmp_path):
@@ -348,7 +410,7 @@ def test_an_earlier_releases_folder_takes_more_methods_and_more_seeds_of_those_t
     rows = [(row["method"], row["seeds"], row["outdated"]) for row in summarize(record)]
     assert rows == [("sgd", 2, False), ("ridge", 1, True), ("adam", 2, False)]
     with pytest.raises(FileExistsError, match="new runs cannot join them"):
-        go([changed], seeds=2, **options)
+        go([changed], seeds=3, **options)
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])

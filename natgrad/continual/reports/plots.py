@@ -214,3 +214,16 @@ def _sweeps(every: list[Series]) -> Figure | None:
 
 
 FIGURES = {"average": _average, "tasks": _tasks, "matrices": _matrices, "memory": _memory, "sweeps": _sweeps}
+
+
+def reports_in(folder: Path) -> list[Path]:
+    """The files in `folder` that `plot` would replace."""
+    tables = [folder / f"table.{suffix}" for suffix in ("csv", "md", "tex")]
+    figures = [folder / f"{name}.{suffix}" for name in FIGURES for suffix in _FORMATS]
+    return [path for path in tables + figures if path.exists()]
+
+
+def refuse_to_replace(folder: Path) -> None:
+    """Raise if `folder` holds a file with the name of one of the tables or figures."""
+    for path in reports_in(folder):
+        raise FileExistsError(f"{path} exists. Choose another --out, or pass --overwrite.")

@@ -65,13 +65,11 @@ def declared(parts: Any, attribute: str) -> dict[str, Any]:
     return {name: value for base in classes for name, value in vars(base).get(attribute, {}).items()}
 
 
-OPTIONS = declared(
-    [MaskUnseen, *HEADS.values(), *(switch.strategy for switch in SWITCHES.values()), *PENALTIES.values()],
-    "method_options",
-)
+BUILT_IN = PENALTIES | {name: switch.strategy for name, switch in SWITCHES.items()} | HEADS
+OPTIONS = declared([MaskUnseen, *BUILT_IN.values()], "method_options")
 
 
-def parts_of(method: Any) -> list[type[Strategy]]:
+def strategies_of(method: Any) -> list[type[Strategy]]:
     """The classes that the strategy of `method` inherits from. The hooks of the first run first."""
     named = [
         method.strategy,

@@ -27,9 +27,7 @@ class Joint(Strategy):
     @classmethod
     def check_method(cls, method: Any) -> None:
         if method.optimizer == "ng" or method.penalty or method.replay or method.head != "linear":
-            raise ValueError(
-                "Joint training takes a first-order optimizer and no penalty, replay or exact head."
-            )
+            raise ValueError("Joint training goes with no penalty, replay or exact head, nor with ng.")
         if method.mask_unseen:
             raise ValueError("Joint training sees every class from the start, so it has none to mask.")
 
