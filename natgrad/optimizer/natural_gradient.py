@@ -66,6 +66,7 @@ def natural_gradient(
     Call `tx.update(grads, state, params, batch=batch)`. With `penalty=`, an `EWC` whose gradient is not in
     `grads`, the update adds that gradient to g and the penalty's curvature to F. With `value_fn=`, the
     function of the parameters whose gradient is `grads`, each step is judged by that and not by `model.loss`.
+    A leaf whose gradient is zero throughout is frozen: it stays, and the others step as if it were constant.
 
     Args:
         model: The model whose loss the gradients are of. They may be summed or clipped, or hold other terms.
@@ -78,8 +79,7 @@ def natural_gradient(
         max_kl: Shortens any step whose ½·δᵀFδ on the batch exceeds this.
         weight_decay: Adds weight_decay/2·|θ|² to the objective, with its curvature.
         max_factor_size: As in `natgrad.fisher`, whose default None stands for.
-        like: The whole parameter tree, under `optax.masked` or `optax.partition`. There `update` also
-            takes `all_params=`.
+        like: The whole tree under `optax.masked` or `optax.partition`, where `update` takes `all_params=`.
     """
     decay = None if isinstance(weight_decay, int | float) and weight_decay == 0 else weight_decay
     given = Hyperparameters(learning_rate, damping, rate, momentum, max_kl, decay)
@@ -98,7 +98,7 @@ def scale_by_fisher(
 ) -> optax.GradientTransformationExtraArgs:
     """The preconditioner alone: g becomes (F + damping·I)⁻¹·g, to be chained with a momentum and a rate.
 
-    The arguments, and those of `update`, are as in `natural_gradient`. The batches need no targets.
+    The arguments, `update` and frozen leaves are as in `natural_gradient`. The batches need no targets.
     """
     if damping is None:
         raise ValueError(

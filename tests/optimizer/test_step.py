@@ -34,9 +34,13 @@ def test_the_exact_direction_by_each_method(rows, side, monkeypatch):
     batch = batch._replace(weights=np.arange(rows, dtype=float))
     model = natgrad.Model(lambda p, x: MODEL.apply(p, x), MODEL.likelihood)  # not yet compiled
     tx = natgrad.scale_by_fisher(model, batch, structure="implicit", damping=0.01)
-    direction, _ = tx.update(params, tx.init(params), params, batch=batch)
-    expected = np.linalg.solve(oracle.fisher(model, params, batch) + 0.01 * np.eye(24), flatten(params))
-    np.testing.assert_allclose(flatten(direction), expected, atol=1e-6)
+    matrix = oracle.fisher(model, params, batch) + 0.01 * np.eye(24)
+    for bias in (1.0, 0.0):  # a gradient of zero freezes it
+        g = params | {"b1": jnp.full(3, bias)}
+        free, expected = np.asarray(flatten(g)) != 0, np.zeros(24)
+        expected[free] = np.linalg.solve(matrix[free][:, free], flatten(g)[free])
+        direction, _ = tx.update(g, tx.init(params), params, batch=batch)
+        np.testing.assert_allclose(flatten(direction), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("structure", ["diagonal", "kfac", "ekfac", "dense"])
