@@ -14,7 +14,7 @@ from natgrad import ewc
 from natgrad.checks import PyTree, is_float, known, require_scalar
 from natgrad.estimation.closures import retraced
 from natgrad.model import Batch, Data, Model, Objective, as_data, parts_of, rebuilt
-from natgrad.operators.space import Leaves, Space
+from natgrad.operators.space import Leaves, Space, working_dtype
 
 _NO_BATCH = """natgrad needs the batch that the gradients came from, and the parameters. Write:
     updates, opt_state = tx.update(grads, opt_state, params, batch=batch)
@@ -120,8 +120,30 @@ def zero_frozen(leaves: Leaves, frozen: list[Array]) -> Leaves:
     return [jnp.where(flag, 0, x) for x, flag in zip(leaves, frozen, strict=True)]
 
 
-def as_updates(step: Leaves, grads: PyTree, params: PyTree) -> PyTree:
-    """`step` in the structure of `grads` and the types of `params`. Only floats move."""
+def as_leaves(tree: PyTree, params: PyTree) -> Leaves:
+    """A vector's leaves in the working precision. Those of parameters that are not floats are zero."""
+    dtype, leaves = working_dtype(params), Space.of(params).flatten(tree, "grads must be shaped like params.")
+    return [
+        x.astype(dtype) if is_float(leaf) else jnp.zeros(x.shape, dtype)
+        for x, leaf in zip(leaves, jax.tree.leaves(params), strict=True)
+    ]
+
+
+def with_penalty_gradient(
+    grads: Leaves, penalty: ewc.Penalty | None, params: PyTree, frozen: list[Array]
+) -> Leaves:
+    if penalty is None:
+        return grads
+    pull = as_leaves(Space.of(params).unflatten(ewc.gradient(penalty, params)), params)
+    return list(map(jnp.add, grads, zero_frozen(pull, frozen)))
+
+
+def as_updates(step: Leaves, grads: PyTree, params: PyTree, *, usable: Array, readable: Array) -> PyTree:
+    """`step` in the structure of `grads` and the types of `params`. Only floats move.
+
+    It is zero unless `usable`, and NaN unless the state's version is `readable`, as no error can be raised.
+    """
+    step = [jnp.where(usable & readable, x, jnp.where(readable, 0, jnp.nan)) for x in step]
     leaves = [
         x.astype(jnp.result_type(leaf)) if is_float(leaf) else jnp.zeros_like(leaf)
         for x, leaf in zip(step, jax.tree.leaves(params), strict=True)

@@ -42,10 +42,14 @@ def floor_of(rule: DampingRule, problem: Problem) -> float:
     """The least automatic damping.
 
     The Fisher of unitless outputs vanishes as the model fits, and a batch's noise then steers the step, the
-    more so the more parameters there are. So for n of them an approximate direction keeps 0.01·n/(n + 10⁴).
+    more so the more parameters there are. So an approximate direction keeps up to 0.01: half at 5,000.
     """
     n = problem.space.size
-    return max(rule.floor, 0.01 * n / (n + 1e4)) if problem.unitless and rule is not EXACT else rule.floor
+    return (
+        max(rule.floor, 0.01 / (1 + (5000 / n) ** 2))
+        if problem.unitless and rule is not EXACT
+        else rule.floor
+    )
 
 
 def unit_of(problem: Problem) -> Array:

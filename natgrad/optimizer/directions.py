@@ -16,9 +16,9 @@ from jax import Array
 
 from natgrad.branching import when
 from natgrad.checks import all_finite
-from natgrad.operators.base import precise
 from natgrad.operators.blocks import Spectrum, assemble, eigen, in_form
 from natgrad.operators.kronecker import apply_spectrum, diagonal_in
+from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Leaves
 from natgrad.optimizer.exact import exact_inverse
 from natgrad.optimizer.inverses import mean_eigenvalues
@@ -31,7 +31,7 @@ from natgrad.optimizer.preconditioner import (
 )
 from natgrad.optimizer.problem import Problem
 
-Inverse = Callable[[Leaves], Leaves]
+Solve = Callable[[Leaves], Leaves]
 
 EXACT_STRUCTURES = ("dense", "implicit")
 _ESTIMATE_WEIGHT = 0.2  # of a new estimate in the running mean
@@ -40,13 +40,13 @@ _ESTIMATE_SCHEDULE = ((0, 1), (10, 5), (100, 10))
 _INVERSE_SCHEDULE = ((0, 1), (3, 5), (10, 10), (40, 20), (200, 40))
 _ROUNDING_MARGIN = 100  # a factor's least damping, in rounding errors
 # By default a GPU rounds the operands of a float32 product to 11 bits, and a TPU to 8.
-_PRODUCT_EPS = {"gpu": 2.0**-10, "tpu": 2.0**-7}
+PRODUCT_EPS = {"gpu": 2.0**-10, "tpu": 2.0**-7}
 
 
 class Direction(Protocol):
     def init(self) -> Any: ...
 
-    def update(self, state: Any, batches: Array, stale: Array) -> tuple[Inverse, Any]:
+    def update(self, state: Any, batches: Array, stale: Array) -> tuple[Solve, Any]:
         """g ↦ (F + P + damping·I)⁻¹·g, and the new state.
 
         `batches` counts the earlier batches that had a Fisher. An inverse that is `stale` is made anew.
@@ -60,7 +60,9 @@ def direction_of(structure: str, problem: Problem, damping: Array) -> Direction:
     preconditioner = Preconditioner(layers, problem.space.shapes, problem.dtype, problem.mesh)
     if structure == "ekfac":
         return EigenbasisDirection(problem, damping, preconditioner)
-    return KroneckerDirection(problem, damping, preconditioner)
+    if structure in ("kfac", "diagonal"):
+        return KroneckerDirection(problem, damping, preconditioner)
+    raise ValueError(f"natural_gradient has no direction for the structure {structure!r}.")
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class ExactDirection:
     def init(self) -> tuple[()]:
         return ()
 
-    def update(self, state: tuple[()], batches: Array, stale: Array) -> tuple[Inverse, tuple[()]]:
+    def update(self, state: tuple[()], batches: Array, stale: Array) -> tuple[Solve, tuple[()]]:
         return exact_inverse(self.problem, self.damping), state
 
 
@@ -93,7 +95,7 @@ class KroneckerDirection:
 
     def update(
         self, state: PreconditionerState, batches: Array, stale: Array
-    ) -> tuple[Inverse, PreconditionerState]:
+    ) -> tuple[Solve, PreconditionerState]:
         problem, preconditioner = self.problem, self.preconditioner
         due = _Due.at(problem, batches, stale)
         mean = _averaged(preconditioner, problem, state.fisher, due)
@@ -145,7 +147,7 @@ class EigenbasisDirection:
         )
         return EigenbasisState(zeros(), spectra, values(), zeros().diagonal)
 
-    def update(self, state: EigenbasisState, batches: Array, stale: Array) -> tuple[Inverse, EigenbasisState]:
+    def update(self, state: EigenbasisState, batches: Array, stale: Array) -> tuple[Solve, EigenbasisState]:
         due = _Due.at(self.problem, batches, stale)
         mean = _averaged(self.preconditioner, self.problem, state.fisher, due)
         # The factors stay outside the branch, which would copy them.
@@ -191,8 +193,8 @@ class EigenbasisDirection:
             apply_spectrum(own._replace(values=own.values + added), inverse, block.gather(gradient))
             for own, added, block in zip(state.spectra, state.penalty_spectra, blocks, strict=True)
         ]
-        leaves = zip(gradient, state.fisher.diagonal, state.penalty_diagonal, strict=True)
-        rest = [None if own is None else x * inverse(own + added) for x, own, added in leaves]
+        diagonal = jax.tree.map(jnp.add, state.fisher.diagonal, state.penalty_diagonal)
+        rest = [None if d is None else x * inverse(d) for x, d in zip(gradient, diagonal, strict=True)]
         return self.problem.restricted(assemble(blocks, matrices, rest))
 
 
@@ -237,6 +239,6 @@ def _least_damping(problem: Problem) -> float:
     Where a factor is singular, as a softmax's always is, the gradient holds only rounding errors. Under less
     damping they outgrow the rest of the direction, and the step along it is rejected.
     """
-    products = _PRODUCT_EPS.get(jax.default_backend(), 0.0) if problem.dtype == jnp.float32 else 0.0
+    products = PRODUCT_EPS.get(jax.default_backend(), 0.0) if problem.dtype == jnp.float32 else 0.0
     own = _ROUNDING_MARGIN * float(jnp.finfo(problem.dtype).eps)
     return max(own, products, *(part.examples.eps for part in problem.fisher.parts))

@@ -11,13 +11,13 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 
 from natgrad.estimation.jacobian import root_rows
-from natgrad.operators.base import precise
 from natgrad.operators.iterative import conjugate_gradients
+from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Leaves, ravel
 from natgrad.optimizer.inverses import shifted_cholesky
 from natgrad.optimizer.problem import Problem, summed
 
-_Solve = Callable[[Array], Array]
+_FlatSolve = Callable[[Array], Array]
 
 MAX_SIDE = 2048  # of a matrix that is factorised
 _MAX_ENTRIES = 2**27  # of a Jacobian that is stored
@@ -44,7 +44,7 @@ def exact_inverse(problem: Problem, damping: Array) -> Callable[[Leaves], Leaves
     return lambda g: problem.restricted(problem.space.unravel(solve(free * ravel(g))))
 
 
-def _in_parameter_space(problem: Problem, free: Array, damping: Array) -> _Solve:
+def _in_parameter_space(problem: Problem, free: Array, damping: Array) -> _FlatSolve:
     """By Cholesky, with the diagonal scaled to 1 so that the parameters' units cease to matter."""
     matrix = problem.fisher.operator("dense", "exact", None).to_dense()
     if problem.hessian is not None:
@@ -55,7 +55,7 @@ def _in_parameter_space(problem: Problem, free: Array, damping: Array) -> _Solve
     return lambda g: cho_solve((lower, True), g / scale) / scale
 
 
-def _in_sample_space(problem: Problem, free: Array, damping: Array) -> _Solve:
+def _in_sample_space(problem: Problem, free: Array, damping: Array) -> _FlatSolve:
     """With F = RᵀR, Woodbury's identity gives (g − Rᵀ(RRᵀ + damping·I)⁻¹Rg) / damping."""
     root = jnp.concatenate([root_rows(part) for part in problem.fisher.parts]) * free[None]
     gram, info = root @ root.T, jnp.finfo(root.dtype)
@@ -65,7 +65,7 @@ def _in_sample_space(problem: Problem, free: Array, damping: Array) -> _Solve:
     return lambda g: (g - cho_solve((lower, True), root @ g) @ root) / shift
 
 
-def _by_conjugate_gradients(problem: Problem, free: Array, damping: Array) -> _Solve:
+def _by_conjugate_gradients(problem: Problem, free: Array, damping: Array) -> _FlatSolve:
     jacobians, tolerance = problem.jacobians, float(jnp.finfo(problem.dtype).eps) ** _CG_DIGITS
 
     def product(x: Array) -> Array:

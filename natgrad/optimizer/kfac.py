@@ -126,11 +126,13 @@ def _step(
     learning_rate, damping, weight_decay = (
         jnp.asarray(x, dtype) for x in (given.learning_rate, given.damping, given.weight_decay)
     )
-    gradient, frozen = _gradient(grads, params, penalty)
+    gradient = arguments.as_leaves(grads, params)
+    frozen = arguments.frozen_leaves(gradient)
+    gradient = arguments.with_penalty_gradient(gradient, penalty, params, frozen)
     largest = jnp.stack([arguments.largest_entry(g) for g in gradient]).max()
     # Padding alone is no step. With a gradient, it is the last micro-batch of an accumulation.
-    healthy = fisher.valid & jnp.isfinite(largest) & (fisher.has_weight | (largest > 0))
-    whitening, healthy = refreshed(
+    usable = fisher.valid & jnp.isfinite(largest) & (fisher.has_weight | (largest > 0))
+    whitening, usable = refreshed(
         state.whitening,
         preconditioner,
         fisher,
@@ -138,7 +140,7 @@ def _step(
         damping=damping,
         penalty=penalty,
         frozen=frozen,
-        healthy=healthy,
+        usable=usable,
     )
 
     beta = _momentum_at(state.taken.astype(dtype))
@@ -167,23 +169,22 @@ def _step(
     )
 
     step_norm = optax.tree.norm(step)
-    healthy &= jnp.isfinite(step_norm)
-    momentum, shares, peaks = optax.tree.where(healthy, (trace.trace, *sizing), old)
-    readable = state.version == VERSION  # no error can be raised here, so another version's step is NaN
-    step = [jnp.where(healthy & readable, x, jnp.where(readable, 0, jnp.nan)) for x in step]
-    return arguments.as_updates(step, grads, params), state._replace(
+    usable &= jnp.isfinite(step_norm)
+    momentum, shares, peaks = optax.tree.where(usable, (trace.trace, *sizing), old)
+    updates = arguments.as_updates(step, grads, params, usable=usable, readable=state.version == VERSION)
+    return updates, state._replace(
         step=state.step + 1,
-        taken=state.taken + jnp.where(healthy, 1, 0),
+        taken=state.taken + jnp.where(usable, 1, 0),
         momentum=jax.tree.unflatten(jax.tree.structure(state.momentum), momentum),
         whitening=whitening,
         shares=shares,
         peaks=peaks,
         diagnostics=state.diagnostics._replace(
             damping=whitening.damping,
-            rate=jnp.where(healthy, rate, 0),
+            rate=jnp.where(usable, rate, 0),
             momentum=beta,
-            step_norm=jnp.where(healthy, step_norm, 0),
-            skipped=state.diagnostics.skipped + jnp.where(healthy, 0, 1),
+            step_norm=jnp.where(usable, step_norm, 0),
+            skipped=state.diagnostics.skipped + jnp.where(usable, 0, 1),
         ),
     )
 
@@ -209,17 +210,6 @@ def _rate_at(step: Array, fisher: BatchFisher) -> Array:
         for part in fisher.parts
     )
     return (0.07 - 0.0134 / targets) * jnp.minimum((step + 1) / _WARM_UP, 1)
-
-
-def _gradient(grads: PyTree, params: PyTree, penalty: ewc.Penalty | None) -> tuple[Leaves, list[Array]]:
-    """The gradient with the penalty's, in the working precision, and which leaves are frozen."""
-    dtype = working_dtype(params)
-    gradient = [g.astype(dtype) for g in Space.of(params).flatten(grads, "grads must be shaped like params.")]
-    frozen = arguments.frozen_leaves(gradient)
-    if penalty is not None:
-        pull = arguments.zero_frozen(ewc.gradient(penalty, params), frozen)
-        gradient = [g + x.astype(dtype) for g, x in zip(gradient, pull, strict=True)]
-    return gradient, frozen
 
 
 def _decays(mask: Any, params: PyTree) -> list[Any]:

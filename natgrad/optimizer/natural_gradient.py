@@ -25,7 +25,7 @@ from natgrad.operators.space import Leaves, working_dtype
 from natgrad.optimizer import arguments, damping, step_size
 from natgrad.optimizer.arguments import Hyperparameters
 from natgrad.optimizer.damping import DampingState, Departure
-from natgrad.optimizer.directions import EXACT_STRUCTURES, Inverse, direction_of
+from natgrad.optimizer.directions import EXACT_STRUCTURES, Solve, direction_of
 from natgrad.optimizer.problem import Inputs, Problem
 from natgrad.optimizer.state import Diagnostics
 from natgrad.optimizer.step_size import Proposal
@@ -142,15 +142,15 @@ def _propose(
 ) -> tuple[Leaves, NaturalGradientState, _Trial]:
     """δ = −rate·(F + damping·I)⁻¹·g + momentum·previous, and the state with its direction up to date."""
     problem, given, rule = Problem(inputs, options.max_factor_size), inputs.given, options.rule
-    shift = given.damping
-    if shift is None:
-        shift = state.damping.value * (1 if options.exact else damping.unit_of(problem))
-    inverse, state = _direction(options, problem, state, shift)
+    step_damping = given.damping
+    if step_damping is None:
+        step_damping = state.damping.value * (1 if options.exact else damping.unit_of(problem))
+    inverse, state = _direction(options, problem, state, step_damping)
     step, changes, proposal = step_size.propose(
         problem,
         inverse,
         state.step_size,
-        shift,
+        step_damping,
         step=state.step,
         new_penalty=problem.fingerprint != state.fingerprint,
         exact=options.exact,
@@ -226,13 +226,13 @@ def _precondition(
 
 
 def _direction(
-    options: _Options, problem: Problem, state: NaturalGradientState, shift: Array
-) -> tuple[Inverse, NaturalGradientState]:
+    options: _Options, problem: Problem, state: NaturalGradientState, step_damping: Array
+) -> tuple[Solve, NaturalGradientState]:
     """A new penalty counts at once, and so does a change of the user's damping."""
     stale = problem.fingerprint != state.fingerprint
     if problem.given.damping is not None:
-        stale |= damping.has_moved(state.damping.value, shift)
-    direction = direction_of(options.structure, problem, shift + problem.weight_decay)
+        stale |= damping.has_moved(state.damping.value, step_damping)
+    direction = direction_of(options.structure, problem, step_damping + problem.weight_decay)
     inverse, new = direction.update(state.direction, state.batches, stale)
     return inverse, state._replace(direction=new)
 
@@ -250,9 +250,8 @@ def _unless_skipped(
     state = optax.tree.where(
         usable, new._replace(direction=()), old._replace(direction=(), diagnostics=report)
     )
-    readable = old.version == VERSION  # no error can be raised here, so another version's step is NaN
-    step = [jnp.where(usable & readable, x, jnp.where(readable, 0, jnp.nan)) for x in step]
-    updates = arguments.as_updates(step, inputs.grads, inputs.params)
+    readable = old.version == VERSION
+    updates = arguments.as_updates(step, inputs.grads, inputs.params, usable=usable, readable=readable)
     return updates, state._replace(step=old.step + 1, direction=old.direction)
 
 

@@ -23,7 +23,6 @@ from natgrad.checks import Scalar
 from natgrad.estimation.in_step import BatchFisher
 from natgrad.estimation.layers import Bases, Layer
 from natgrad.operators import Operator
-from natgrad.operators.base import precise
 from natgrad.operators.blocks import (
     Block,
     Pair,
@@ -35,6 +34,7 @@ from natgrad.operators.blocks import (
     sandwich,
     trace_of,
 )
+from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Leaves
 from natgrad.optimizer.inverses import diagonals, mean_eigenvalues, shifted_inverses
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad import ewc
-from natgrad.checks import PyTree, is_float
+from natgrad.checks import PyTree
 from natgrad.estimation.in_step import BatchFisher
 from natgrad.estimation.jacobian import Jacobian
 from natgrad.model import Objective
@@ -58,12 +58,10 @@ class Problem:
 
         self.grads = self.flatten(grads)
         self.frozen = arguments.frozen_leaves(self.grads)
-        terms = [self.grads]
+        self.gradient = arguments.with_penalty_gradient(self.grads, penalty, params, self.frozen)
         if weight_decay is not None:
-            terms.append(self.restricted([self.weight_decay * x for x in self.flatten(params)]))
-        if penalty is not None:
-            terms.append(self.restricted(self.flatten(self.space.unflatten(ewc.gradient(penalty, params)))))
-        self.gradient = summed(terms)
+            decay = self.restricted([self.weight_decay * x for x in self.flatten(params)])
+            self.gradient = summed([self.gradient, decay])
 
     @functools.cached_property
     def usable(self) -> Array:
@@ -82,12 +80,7 @@ class Problem:
         return [_spread(j.outputs.astype(self.dtype), j.batch.weights) for j in self.jacobians]
 
     def flatten(self, tree: PyTree) -> Leaves:
-        """A vector's leaves in the working precision. Those of parameters that are not floats are zero."""
-        leaves = self.space.flatten(tree, "grads must be shaped like params.")
-        return [
-            x.astype(self.dtype) if is_float(leaf) else jnp.zeros(x.shape, self.dtype)
-            for x, leaf in zip(leaves, jax.tree.leaves(self.params), strict=True)
-        ]
+        return arguments.as_leaves(tree, self.params)
 
     def restricted(self, v: Leaves) -> Leaves:
         """`v` with zeros in the frozen leaves."""

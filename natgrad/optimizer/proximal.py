@@ -11,9 +11,9 @@ from natgrad import ewc
 from natgrad.branching import when
 from natgrad.checks import PyTree, all_finite, is_float, known, require_scalar
 from natgrad.operators import Diagonal, Operator
-from natgrad.operators.base import precise
 from natgrad.operators.iterative import conjugate_gradients
 from natgrad.operators.kronecker import BlockDiagonal
+from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Leaves, Space, inner
 from natgrad.optimizer.arguments import frozen_leaves, largest_entry, zero_frozen
 

@@ -24,7 +24,7 @@ from natgrad.checks import PyTree
 from natgrad.estimation.jacobian import Jacobian
 from natgrad.model import weighted_mean
 from natgrad.operators.space import Leaves, Space, working_dtype
-from natgrad.optimizer.directions import Inverse
+from natgrad.optimizer.directions import Solve
 from natgrad.optimizer.problem import Problem, summed
 from natgrad.sharding import placed_like
 
@@ -32,6 +32,7 @@ _OUTPUT_CAP = 0.5  # the largest root-mean-square change of unitless outputs in 
 _SPREAD_CAP = 0.1  # the same as a share of their spread, where that allows more
 _MOMENTUM_COST = 1 / 3  # the share of m's reduction that a raised momentum may give up
 _MOMENTUM_RAMP = (30, 90)  # the steps over which that share rises from 0: the first directions change fast
+_FITTED = 0.03  # nats: where a step on unitless outputs gains only this much, that share is halved
 _MAX_MOMENTUM = 0.9  # that it is raised to
 _ALIGNED = 0.9  # the squared cosine from which the user's gradient counts as a multiple of h
 _GROWTH = 2.0  # the most by which a shortened step is longer than the last. A rejection undoes it twice
@@ -67,7 +68,7 @@ def init(params: PyTree) -> StepSizeState:
 
 def propose(
     problem: Problem,
-    inverse: Inverse,
+    inverse: Solve,
     state: StepSizeState,
     damping: Array,
     *,
@@ -83,11 +84,8 @@ def propose(
     hessian = multiple * (plane.fisher + damping * plane.lengths)
     hessian += plane.penalty + problem.weight_decay * plane.lengths
 
-    start, end = _MOMENTUM_RAMP
     cost = (
-        0.0
-        if exact
-        else _MOMENTUM_COST * jnp.clip((step.astype(problem.dtype) - start) / (end - start), 0, 1)
+        0.0 if exact else _momentum_cost(problem, step, plane.slope[0] ** 2 / (2 * hessian[0, 0] * multiple))
     )
     best, c = (_minimiser(hessian, plane.slope, given.rate, given.momentum, x) for x in (0.0, cost))
 
@@ -156,6 +154,17 @@ def _minimiser(hessian: Array, slope: Array, rate: Array | None, momentum: Array
     if rate is None:
         rate = -(slope[0] + hessian[0, 1] * momentum) * unit[0] * unit[0]
     return jnp.array([rate, momentum], hessian.dtype)
+
+
+def _momentum_cost(problem: Problem, step: Array, reduction: Array) -> Array:
+    """The share of m's reduction that a raised momentum may give up, given the direction's own `reduction`.
+
+    A classifier that already fits its batches has no noise left to average. Momentum would only drive its
+    logits apart, until the Fisher that protects this task from the next one vanished.
+    """
+    start, end = _MOMENTUM_RAMP
+    cost = _MOMENTUM_COST * jnp.clip((step.astype(problem.dtype) - start) / (end - start), 0, 1)
+    return cost * jnp.where(reduction > 0, 1 / (1 + _FITTED / reduction), 0) if problem.unitless else cost
 
 
 def _alignment(problem: Problem) -> tuple[Array, Array]:
@@ -229,7 +238,7 @@ def _without_fisher(problem: Problem, plane: "_Plane", hessian: Array) -> Array:
     return jnp.array([jnp.where(direction > 0, rate, 0), 0], problem.dtype)
 
 
-def _accelerated(problem: Problem, plane: "_Plane", c: Array, inverse: Inverse) -> Leaves:
+def _accelerated(problem: Problem, plane: "_Plane", c: Array, inverse: Solve) -> Leaves:
     """The step, bent so that the outputs move as m assumed: geodesic acceleration (Transtrum and Sethna).
 
     The outputs miss their tangent by e, and the correction −F⁻¹·JᵀH·e takes that back. One that is longer

@@ -68,11 +68,11 @@ def refreshed(
     damping: Array,
     penalty: ewc.Penalty | None,
     frozen: list[Array],
-    healthy: Array,
+    usable: Array,
 ) -> tuple[WhiteningState, Array]:
-    """The state for this step, and whether the step is still `healthy`. One that is not changes nothing."""
-    state, fresh, finite = _estimated(state, preconditioner, fisher, step, healthy)
-    mean, fingerprint, healthy = state.fisher, arguments.fingerprint(penalty), healthy & finite
+    """The state for this step, and whether the step is still `usable`. One that is not changes nothing."""
+    state, fresh, finite = _estimated(state, preconditioner, fisher, step, usable)
+    mean, fingerprint, usable = state.fisher, arguments.fingerprint(penalty), usable & finite
     moved = (damping > _DAMPING_CHANGE * state.damping) | (state.damping > _DAMPING_CHANGE * damping)
     stale = fresh | moved | (fingerprint != state.fingerprint) | (step == 0)
 
@@ -92,8 +92,8 @@ def refreshed(
         return optax.tree.where(sound, new, old[0]), sound
 
     no_factors: Any = ()  # they stay outside the branch, which would copy them
-    state, sound = when(stale & healthy, invert, (state._replace(fisher=no_factors), jnp.array(True)))
-    return state._replace(fisher=mean), healthy & sound
+    state, sound = when(stale & usable, invert, (state._replace(fisher=no_factors), jnp.array(True)))
+    return state._replace(fisher=mean), usable & sound
 
 
 def _trace_ratios(part: Blocks, whole: Blocks) -> tuple[Array, ...]:

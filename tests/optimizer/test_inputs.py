@@ -195,7 +195,7 @@ def test_a_state_of_another_version_never_gives_a_plausible_step(make):
 @pytest.mark.float32
 def test_products_rounded_as_on_a_gpu_still_give_an_undamped_step(monkeypatch):
     """A softmax's factor is singular, and along its null vector such a gradient is only rounding error."""
-    monkeypatch.setattr("natgrad.optimizer.directions._PRODUCT_EPS", {jax.default_backend(): 2.0**-10})
+    monkeypatch.setattr("natgrad.optimizer.directions.PRODUCT_EPS", {jax.default_backend(): 2.0**-10})
     params, batch = problem()
     params |= {"w2": 0 * params["w2"]}
     model = natgrad.Model(lambda p, x: MODEL.apply(p, x), MODEL.likelihood)  # not yet compiled
