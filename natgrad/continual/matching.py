@@ -51,7 +51,7 @@ def repeats(trainer: Trainer, record: Record, shared: Shared, pool: Any, tasks: 
     One finished final run decides. Without one, a run in the record and a checkpoint must both agree.
     """
     assert shared.folder is not None
-    method, shared = trainer.strategy.method, shared._replace(callback=None)
+    method, folder, shared = trainer.strategy.method, shared.folder, shared._replace(callback=None)
 
     def agrees(stored: Run, done: int, state: RunState | None) -> bool:
         run = Run(method=stored.method, values=stored.values, seed=stored.seed, split=stored.split)
@@ -74,7 +74,7 @@ def repeats(trainer: Trainer, record: Record, shared: Shared, pool: Any, tasks: 
     if best and (best.status, best.split) == ("finished", "test"):
         return True
     for run in record.sweep(method) + record.finals(method, record.seeds):
-        if checkpoint_path(shared.folder, run).exists():
+        if checkpoint_path(folder, run).exists():
             checkpoint = trainer.begin(run, pool, shared)
             return agrees(checkpoint.run, checkpoint.done, checkpoint.state)
     return best is not None

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from natgrad.files import Arrays, Format, from_numpy, is_key, to_numpy
@@ -73,6 +74,6 @@ def _decoded(value: Any, arrays: Arrays) -> Any:
         return value
     ((kind, content),) = value.items()
     if kind in ("array", "key"):
-        return arrays[content] if kind == "array" else jax.random.wrap_key_data(arrays[content])
+        return arrays[content] if kind == "array" else jax.random.wrap_key_data(jnp.asarray(arrays[content]))
     items = {key: _decoded(item, arrays) for key, item in content}
     return items if kind == "dict" else collections.namedtuple("Fields", list(items))(**items)
