@@ -45,9 +45,8 @@ def to_numpy(leaf: Any) -> np.ndarray:
 
 def from_numpy(array: np.ndarray, like: Any) -> jax.Array:
     """An array on the device, which is a random key again if `like` is one."""
-    if is_key(like):
-        return jax.random.wrap_key_data(array, dtype=like.dtype)
-    return jax.numpy.asarray(array)
+    data = jax.numpy.asarray(array)
+    return jax.random.wrap_key_data(data, dtype=like.dtype) if is_key(like) else data
 
 
 def _checksum(header: str, arrays: Arrays) -> str:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from natgrad.files import Arrays, Format, from_numpy, is_key, to_numpy
+from natgrad.checks import is_key
+from natgrad.files import Arrays, Format, from_numpy, to_numpy
 from natgrad.migrations.runs import weights_checksum_1
 
 _FORMAT = Format(
