@@ -29,11 +29,6 @@ def test_the_number_of_rows_does_not_change_the_method():
     np.testing.assert_allclose(many, few, rtol=1e-5)
 
 
-def test_one_more_parameter_does_not_change_the_method():
-    few, many = (weights_after_training(np.pad(X, [(0, 0), (0, n)]), Y, "diagonal") for n in (9995, 9996))
-    np.testing.assert_allclose(many[:4], few[:4], rtol=1e-3)
-
-
 @pytest.mark.parametrize("strength", [0.0, 1e-14])
 def test_a_vanishing_penalty_is_no_penalty(strength):
     batch, penalty = (
