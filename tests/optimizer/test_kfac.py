@@ -167,7 +167,7 @@ def test_the_steps_are_continuous_in_the_strength_of_a_penalty_down_to_none(star
     plain, _ = run(*start, 6)
     for steps in (under(fisher, 0.0), under(fisher, 1e-12), under(0 * fisher, 1.0)):
         np.testing.assert_allclose(steps, plain, atol=1e-5)
-    distances = [np.linalg.norm(under(fisher, strength) - plain) for strength in (1e-4, 1e-3, 1e-2)]
+    distances = [np.linalg.norm(under(fisher, strength) - plain) for strength in (5e-5, 5e-4, 5e-3)]
     np.testing.assert_allclose(np.divide(distances[1:], distances[:-1]), 10, rtol=0.2)
 
 
