@@ -71,7 +71,7 @@ def test_a_penalty_of_version_1_on_a_sliced_weight_is_carried_into_its_new_block
     x = training_rows(sliced.SETTINGS, sliced.TASKS)[1][0]
     p = special.softmax(x @ w[:3], axis=1)
     block = np.kron(x.T @ x / len(x), np.diag(p.mean(0)) - p.T @ p / len(x))
-    assert both.fisher.trace() == pytest.approx(carried.fisher.trace() + np.trace(block), rel=1e-3)
+    assert both.fisher.trace() == pytest.approx(float(carried.fisher.trace() + np.trace(block)), rel=1e-3)
     np.testing.assert_array_equal(both.anchor, w)
     rng, losses, (x, y) = (
         np.random.default_rng([0, 1, 2]),
