@@ -4,19 +4,21 @@ hooks: [.ci/manual.py]
 nav:
   - README.md
   - docs/tutorial.md
-  - The Fisher: [docs/fisher.md, docs/models.md, docs/objectives.md, docs/operators.md, docs/conventions.md]
-  - Step: [docs/optimizer.md, docs/kfac.md, docs/integrations.md]
-  - Remember: [docs/ewc.md, docs/fisher-ridge.md, docs/merging.md]
-  - The runner:
+  - Learn tasks in sequence:
+      - docs/continual.md
+      - docs/ewc.md
+      - docs/merging.md
       - docs/runner.md
       - docs/data.md
       - docs/methods.md
-      - docs/strategies.md
       - docs/networks.md
       - docs/backbones.md
       - docs/reports.md
+      - docs/strategies.md
+  - Solve to many digits: [docs/optimizer.md]
+  - Train: [docs/kfac.md, docs/integrations.md]
+  - Estimate a Fisher: [docs/fisher.md, docs/objectives.md, docs/operators.md, docs/models.md, docs/devices.md]
   - Quantify: [docs/inference.md, docs/laplace.md, docs/calibration.md, docs/influence.md]
-  - More uses: [docs/recipes.md, docs/devices.md]
   - Results:
       - results/README.md
       - results/fisher/README.md
@@ -41,4 +43,5 @@ plugins:
           options:
             show_root_heading: true
             show_source: false
+            heading_level: 3
             members_order: source
