@@ -97,7 +97,7 @@ class Format(NamedTuple):
         except (safetensors.SafetensorError, TypeError, ValueError, AttributeError, OSError) as error:
             raise self.damaged(path, error) from error
         if not ours:
-            raise ValueError(f"{path} was not written by {self.writer}.")
+            raise ValueError(f"{path} was not written by {self.writer}. Check the path.")
         checksums = {str(number): each for number, each in {**self.earlier, self.version: _checksum}.items()}
         version, header = metadata.get("version", ""), metadata.get("header", "")
         if version not in checksums:

@@ -8,6 +8,7 @@ import scipy
 
 from natgrad import inference
 from natgrad.continual.reports.style import figure, save_figure
+from natgrad.continual.settings import Described
 from natgrad.data.labels import fold
 from natgrad.data.predictions import class_columns
 from natgrad.data.tables import read_table
@@ -17,23 +18,28 @@ def calibrate(
     file: Path,
     /,
     *,
-    label: str | None = None,
+    label: Described[str | None] = None,
     probabilities: bool = False,
     holdout: float = 0.5,
-    shuffle: int | None = None,
+    shuffle: Described[int | None] = None,
     bins: int = 15,
-    plot: Path | None = None,
+    plot: Described[Path | None] = None,
 ) -> None:
-    """Fit a temperature to a classifier's predictions, and report before and after on held-out rows.
+    """Fit a temperature to a classifier's saved predictions, and show how it changes their calibration.
 
     Args:
-        file: A .npz or CSV with labels, and a column of logits for each class (or for class 1 of two).
-        label: The column or array of labels: class numbers from 0, or the headers of the other columns.
-        probabilities: The columns hold probabilities. Implied by an array named "probabilities".
-        holdout: The share of the rows, from the end, that is held out, unless the file has a test part.
-        shuffle: Shuffle the rows with this seed before holding any out.
-        bins: The number of equal bins of confidence for the calibration error.
-        plot: Draw the reliability diagram to this new .png, .pdf or .svg file.
+        file: A CSV or .npz file with the labels and a column of logits for each class.
+            For two classes, the column of class 1 is enough.
+        label: The column or array that holds the labels.
+            The labels are class numbers from 0, or the headers of the classes' columns.
+            Default: the one named label or labels, or in an .npz file also y, target or targets.
+        probabilities: Read the columns as probabilities, and not as logits.
+            An array that is named "probabilities" needs no flag.
+        holdout: The share of the rows, taken from the end, on which the temperature is scored and not fitted.
+            A file's own test part takes its place.
+        shuffle: Shuffle the rows with this seed before holding any out. Default: the rows keep their order.
+        bins: The number of equal bins of confidence over which the calibration error is measured.
+        plot: Draw the reliability diagram to this new .png, .pdf or .svg file. Default: no diagram is drawn.
     """
     if not 0 < holdout < 1 or not 0 < bins <= 10_000 or (shuffle or 0) < 0:
         raise ValueError(
@@ -103,7 +109,8 @@ def _held_out(labels: np.ndarray, share: float, seed: int | None) -> np.ndarray:
     count = round(share * len(labels))
     if not 0 < count < len(labels):
         raise ValueError(
-            f"--holdout {share} of {len(labels)} rows leaves none to fit on, or none to score on."
+            f"--holdout {share} of {len(labels)} rows leaves none to fit on, or none to score on. "
+            "Change --holdout, or add rows."
         )
     held = np.arange(len(labels)) >= len(labels) - count
     if seed is not None:

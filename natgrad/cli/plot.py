@@ -9,6 +9,7 @@ from rich.console import Console
 from natgrad import continual
 from natgrad.continual.reports.plots import refuse_to_replace
 from natgrad.continual.reports.summary import terminal_table
+from natgrad.continual.settings import Described
 
 Formats = tuple[Literal["png", "svg", "pdf"], ...]
 
@@ -17,17 +18,17 @@ def plot(
     runs: tuple[Path, ...],
     /,
     *,
-    out: Path | None = None,
+    out: Described[Path | None] = None,
     formats: Formats = ("png",),
     overwrite: bool = False,
 ) -> None:
     """Redraw the tables and figures of a run from its record, or compare several runs.
 
     Args:
-        runs: Folders that `natgrad run` wrote, or record files.
-        out: Where to write. One folder is redrawn in place by default.
-        formats: Those of the figures.
-        overwrite: Replace the tables and figures that another folder holds.
+        runs: The runs to draw, each as a folder that `natgrad run` wrote or as its record file.
+        out: The folder for the tables and figures. Default: the run's own folder, if you name one folder.
+        formats: The file formats in which the figures are saved.
+        overwrite: Replace the tables and figures that --out already holds.
     """
     if not runs:
         raise ValueError("Name the folder of a run, or several to compare.")
@@ -40,7 +41,7 @@ def plot(
         refuse_to_replace(out)
     paths = [(path.resolve().parent if path.name == "record.json" else path.resolve()) for path in runs]
     if len(set(paths)) < len(paths):
-        raise ValueError("A run is named twice.")
+        raise ValueError("A run is named twice. Name each run once.")
     names = [os.path.relpath(path, os.path.commonpath(paths)).removesuffix(".json") for path in paths]
     show(records[0] if len(runs) == 1 else dict(zip(names, records, strict=True)), out, formats)
 

@@ -17,14 +17,24 @@ from natgrad.continual import Method, Record, Settings
 from natgrad.continual.methods import as_method, axes
 from natgrad.continual.records import as_json
 from natgrad.continual.runner import METHODS
-from natgrad.continual.settings import describe
-from natgrad.continual.strategies.catalogue import BUILT_IN, OPTIONS, PRESETS, declared
+from natgrad.continual.settings import Described, describe
+from natgrad.continual.strategies.catalogue import BUILT_IN, OPTIONS, PENALTIES, PRESETS, declared
 from natgrad.continual.strategies.optimizers import OPTIMIZERS, takes
 from natgrad.migrations.records import folder_digest
 
 _METHODS_HELP = (
-    f"An optimizer ({', '.join(OPTIMIZERS)}) with any of +{', +'.join(BUILT_IN)}; frozen with a head; "
-    f"{'; '.join(PRESETS)}; or a name in --config."
+    f"The methods to compare. A name is an optimizer ({', '.join(OPTIMIZERS)}) followed by any of "
+    f"+{', +'.join(BUILT_IN)}, as in adam+ewc. The word frozen in the optimizer's place trains no network, "
+    f"as in frozen+mean. You can also name a preset ({', '.join(PRESETS)}), or a method from --config."
+)
+_SWEEP_HELP = "Give several values to choose among them on validation data."
+_RATE_HELP = (
+    f"The learning rate, for each method that trains. {_SWEEP_HELP} "
+    f"Default: {', '.join(f'{recipe.rate:g} for {name}' for name, recipe in OPTIMIZERS.items())}."
+)
+_STRENGTH_HELP = (
+    f"The strength of the penalty, for each method that has one. {_SWEEP_HELP} "
+    f"Default: {', '.join(f'{penalty.strength:g} for {name}' for name, penalty in PENALTIES.items())}."
 )
 
 
@@ -35,42 +45,47 @@ class _CommonFlags:
     settings: tyro.conf.OmitArgPrefixes[Annotated[Settings, tyro.conf.arg(name="")]]
     methods: Annotated[tuple[str, ...], tyro.conf.arg(help=_METHODS_HELP)] = METHODS
     seeds: int = 1
-    """Final runs of each method."""
-    rate: tuple[float, ...] = ()
-    """The learning rate of every method. Several values make a sweep."""
-    strength: tuple[float, ...] = ()
-    """The strength of the penalty, for each method that has one. Several values make a sweep."""
-    damping: tuple[float, ...] = ()
-    """The damping of kfac, and a fixed damping for ng. Several values make a sweep."""
-    loss: Literal["cross-entropy", "squared"] | None = None
-    """The loss that every method trains on. Default: cross-entropy."""
-    config: Path | None = None
-    """A TOML file of options, or a record or its folder, to repeat that run. Flags override it."""
-    data_dir: Path | None = None
-    """Where the data set's files are, in the place of a download."""
-    out: Path | None = None
-    """The folder for the results. Default: one under runs/ that is named after the options."""
+    """The number of seeds on which each method is trained and tested."""
+    rate: Described[Annotated[tuple[float, ...], tyro.conf.arg(help=_RATE_HELP)]] = ()
+    strength: Described[Annotated[tuple[float, ...], tyro.conf.arg(help=_STRENGTH_HELP)]] = ()
+    damping: Described[tuple[float, ...]] = ()
+    """The damping that the optimizers kfac and ng add to the Fisher.
+    Give several values to choose among them on validation data.
+    Default: kfac keeps its own value, and ng adapts its damping as it trains."""
+    loss: Described[Literal["cross-entropy", "squared"] | None] = None
+    """The loss that each method trains on; squared fits one-hot targets. Default: cross-entropy."""
+    config: Described[Path | None] = None
+    """Read the options from this TOML file, or from an earlier run's folder or record to repeat that run.
+    Flags override the file. Default: only the flags count."""
+    data_dir: Described[Path | None] = None
+    """The folder that holds the files of --dataset. Default: the files are downloaded into your cache."""
+    out: Described[Path | None] = None
+    """The folder for the results, in which an unfinished run resumes.
+    Default: a folder under runs/ that is named after the options."""
     overwrite: bool = False
-    """Run these methods afresh. The runs of other methods in the folder are kept."""
+    """Train the named methods again even if --out holds their runs. The runs of other methods are kept."""
     keep_weights: bool = True
-    """Save each final run's model."""
+    """Save the trained model of each method and seed in --out."""
     formats: Formats = ("png",)
-    """The file formats of the figures."""
-    side_by_side: int | None = None
-    """Runs under one vmap. Default: up to 8 on an accelerator."""
+    """The file formats in which the figures are saved."""
+    side_by_side: Described[int | None] = None
+    """The number of a method's runs that train at once on one device, under vmap.
+    Default: up to 8 on an accelerator. It is 1 on a CPU, for the ResNet, and with a backbone."""
 
 
 def _flag(option: Any) -> Any:
     """The type of a strategy's flag. Left out, it is None, and each method keeps its own value."""
     kind = get_args(option.kind)[0] if get_origin(option.kind) is Annotated else option.kind
-    default = "" if option.default is None else f" Default: {option.default}."
-    return Annotated[kind | None, tyro.conf.arg(help=option.help + default)]
+    default = "" if "Default: " in option.help else f" Default: {option.default}."
+    return Described[Annotated[kind | None, tyro.conf.arg(help=option.help + default)]]
 
 
 def _hyperparameter_flag(name: str) -> Any:
-    owners = [word for word, strategy in BUILT_IN.items() if name in declared([strategy], "hyperparameters")]
-    text = f"The {name} of each method with +{' or +'.join(owners)}. Several values make a sweep."
-    return Annotated[tuple[float, ...], tyro.conf.arg(help=text)]
+    owners = {word: part for word, part in BUILT_IN.items() if name in declared([part], "hyperparameters")}
+    defaults = (f"{declared([part], 'hyperparameters')[name]:g} for +{word}" for word, part in owners.items())
+    meaning = declared(list(owners.values()), "hyperparameter_help").get(name, f"The method's {name}.")
+    text = f"{meaning} {_SWEEP_HELP} Default: {', '.join(defaults)}."
+    return Described[Annotated[tuple[float, ...], tyro.conf.arg(help=text)]]
 
 
 _HYPERPARAMETERS = list(declared(list(BUILT_IN.values()), "hyperparameters"))
@@ -138,7 +153,9 @@ def _with_flags(methods: list[Method], flags: Any) -> list[Method]:
     for name in ("loss", *_SWEPT, *_STRATEGY_FLAGS):
         if (value := getattr(flags, name)) not in (None, ()):
             if not any(_concerns(name, method) for method in methods):
-                raise ValueError(f"--{name.replace('_', '-')} applies to none of these methods.")
+                raise ValueError(
+                    f"--{name.replace('_', '-')} applies to none of these methods. Leave it out."
+                )
             methods = [dataclasses.replace(m, **{name: value}) if _concerns(name, m) else m for m in methods]
     return methods
 

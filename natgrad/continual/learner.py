@@ -106,7 +106,10 @@ class Learner:
         outputs, network = self.network.apply(params, batch.context.network, batch.inputs, batch.context.key)
         shape, wanted = getattr(outputs, "shape", type(outputs)), (len(batch.inputs), self.heads * self.width)
         if shape != wanted:
-            raise ValueError(f"The network gave logits {shape}, not {wanted}.")
+            raise ValueError(
+                f"The network gave logits {shape}, not {wanted}. "
+                "End it in a layer with as many outputs as network(outputs) is given."
+            )
         return outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32)), network
 
     def loss(self, outputs: jax.Array, batch: Batch) -> jax.Array:

@@ -26,7 +26,8 @@ def outputs_of(
     outputs = np.concatenate(jax.device_get([strategy.predict(predictor, batch) for batch in batches]))
     if outputs.shape[1:] != (width := strategy.learner.width,):
         raise ValueError(
-            f"The predictions of {strategy.method.name!r} are {outputs.shape}, not [n, {width}]."
+            f"The predictions of {strategy.method.name!r} are {outputs.shape}, not [n, {width}]. "
+            "Let `predict` return a score for each output of the task's head."
         )
     return outputs[: len(examples.inputs)]
 

@@ -169,7 +169,10 @@ def _pass_on(method: Method) -> None:
         elif from_python(method.strategy):  # a record cannot tell which options its class declares
             method.strategy_options[name] = value
         else:
-            raise ValueError(f"{name!s:.100}: no such option, in a strategy or the optimizer of this method.")
+            raise ValueError(
+                f"{name!s:.100}: no such option, in a strategy or the optimizer of this method. "
+                "Check its spelling, or add the part that takes it."
+            )
 
 
 def _checked(name: str, kind: Any, value: Any) -> Any:
@@ -182,10 +185,12 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
 def _check_parts(method: Method) -> None:
     if not from_python(method.strategy):
         if method.strength and all(part.strength is None for part in method.parts):
-            raise ValueError("A strength needs a penalty.")
+            raise ValueError(
+                "A strength needs a penalty. Add one, as in adam+ewc, or leave out the strength."
+            )
         for name in method.strategy_options.keys() - declared(method.parts, "method_options").keys():
             if OPTIONS[name].needs:
-                raise ValueError(f"{name} needs {OPTIONS[name].needs}.")
+                raise ValueError(f"{name} needs {OPTIONS[name].needs}. Add that, or leave out {name}.")
     if method.damping and not (takes(method, "damping") or from_python(method.optimizer)):
         raise ValueError(f"The optimizer {name_of(method.optimizer)} has no damping. kfac and ng have one.")
     if method.damping and "damping" in method.options:
@@ -239,10 +244,10 @@ def as_method(method: Method | str) -> Method:
     meanings |= {name: ("head", name) for name in HEADS}
     for word in words:
         if word not in meanings:
-            raise ValueError(f"Unknown penalty {word!r}: choose from {', '.join(meanings)}.")
+            raise ValueError(f"Unknown part {word!r} in {method!r}: choose from {', '.join(meanings)}.")
         keyword, value = meanings[word]
         if keyword in keywords:
-            raise ValueError(f"{method!r} names its {keyword} twice.")
+            raise ValueError(f"{method!r} names its {keyword} twice. Give each in a method of its own.")
         keywords[keyword] = value
     return Method(**keywords)
 

@@ -173,14 +173,17 @@ def read_record(path: str | Path) -> Record:
     path = Path(path).expanduser()
     path = path / "record.json" if path.is_dir() else path
     if not path.is_file():
-        raise FileNotFoundError(f"There is no record at {path}.")
+        raise FileNotFoundError(f"There is no record at {path}. Give a folder that `natgrad run` wrote.")
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a record.")
     try:
         content = json.loads(path.read_bytes())
         version = content.get("version") if isinstance(content, dict) else None
         if version not in range(1, VERSION + 1):
-            raise ValueError(f"its version is {version!r:.20}, and this natgrad reads 1 to {VERSION}")
+            raise ValueError(
+                f"its version is {version!r:.20}, and this natgrad reads 1 to {VERSION}; "
+                "upgrade natgrad for a later one"
+            )
         return _adapter(Record).validate_python(content if version == VERSION else upgraded(content))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged, or is not a record ({describe(error)}).") from error

@@ -132,12 +132,15 @@ def _check(
     if not names or len(set(names)) < len(names):
         raise ValueError(f"Give one or more methods, each with a name of its own, not {names}.")
     if seeds < 1 or (side_by_side is not None and side_by_side < 1):
-        raise ValueError("The numbers of seeds and of runs side by side must be at least 1.")
+        raise ValueError(f"seeds and side_by_side must each be at least 1; got {seeds} and {side_by_side}.")
     for method in methods:
         if any(from_python(getattr(method, name)) for name in CODE):
             raise ValueError(f"{method.name!r} was defined in Python: pass the same functions to `run`.")
         if len(grid(method)) > 1 and not settings.validation:
-            raise ValueError(f"The sweep of {method.name!r} needs validation examples: see --validation.")
+            raise ValueError(
+                f"The sweep of {method.name!r} needs validation examples. "
+                "Set --validation above 0, or give a single value of each number."
+            )
     taken = {*COLUMNS, *(name for method in methods for name in method.hyperparameters)}
     for name, metric in metrics.items():
         if not callable(metric) or name.removesuffix(" error") in taken:

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
+import tyro
 from pydantic import BeforeValidator, Field, PositiveInt
 from pydantic.dataclasses import dataclass
 
@@ -20,74 +21,99 @@ _Path = Annotated[str | None, BeforeValidator(lambda v: os.fspath(v) if isinstan
 _AS_TEXT = BeforeValidator(lambda names: tuple(map(str, _listed(names))))
 
 
+def _default_in_help(default: str) -> str:
+    return "" if default in ("None", "") else f"(default: {default})"
+
+
+_Kind = TypeVar("_Kind")
+Described = Annotated[_Kind, tyro.conf.arg(help_behavior_hint=_default_in_help)]
+"""An option whose help says in words what leaving it out does, so that --help shows no "(default: None)"."""
+
+
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class Settings:
     """The data, the tasks, the network and the training budget."""
 
     dataset: Literal["digits", "mnist", "fashion-mnist", "cifar10", "cifar100"] = "digits"
-    """The data set, unless `data` names a file."""
-    data: _Path = None
-    """Your own examples: .npz, CSV, or a folder of images (train/CLASS/*.png)."""
-    test_data: _Path = None
-    """Test examples, in the form of `data`. Default: a fifth of `data` is held out."""
-    label: str | None = None
-    """The column of `data` that holds the label."""
-    text_column: str | None = None
-    """The column of `data` that holds text, for a `backbone` to read."""
-    task_column: str | None = None
-    """The column of `data` that says which task a row belongs to."""
+    """The built-in data set to train on, unless --data names your own."""
+    data: Described[_Path] = None
+    """Your own examples, as a CSV file, an .npz file or a folder of images (train/CLASS/*.png).
+    Default: the built-in --dataset."""
+    test_data: Described[_Path] = None
+    """Your test examples, in the same form as --data.
+    Default: the test part of --data, or else a fifth of its examples."""
+    label: Described[str | None] = None
+    """The column or array of --data that holds the labels.
+    Default: the one named label or labels, or in an .npz file also y, target or targets."""
+    text_column: Described[str | None] = None
+    """The column of --data that holds text for a --backbone to read. Default: the features are numbers."""
+    task_column: Described[str | None] = None
+    """The column or array of --data that assigns each row to a task.
+    Default: the one named task or tasks, if there is one."""
     regression: bool = False
-    """The label is a number to predict, and not a class."""
-    image_size: PositiveInt | None = None
-    """Scale and crop the images of a folder to squares of this side."""
-    stream: Literal["permuted", "split", "rotated", "given"] | None = None
-    """How tasks are made. Default: given if the data names its tasks, else permuted."""
+    """Treat the label as a number to predict, and not as a class."""
+    image_size: Described[PositiveInt | None] = None
+    """Scale and crop the images of a --data folder to squares with this many pixels a side.
+    Default: the images keep their size, which must be the same for all."""
+    stream: Described[Literal["permuted", "split", "rotated", "given"] | None] = None
+    """How the data are cut into tasks.
+    Tasks can differ in the order of the pixels, the classes, the rotation, or the value of a task column.
+    Default: given if the data name their tasks, split for text or if a flag groups classes, else permuted."""
     scenario: Literal["task", "domain", "class"] = "domain"
-    """task: one head a task, known at test time. domain: one shared head. class: one output a class."""
-    tasks: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """The number of tasks. Default: 5, or one for each pair of classes in a split stream."""
-    classes_per_task: Annotated[tuple[PositiveInt, ...], ONE_OR_MANY] = ()
-    """The sizes of a split stream's tasks. The last repeats: 50 10 is 50 classes, then 10 at a time."""
-    class_order: Annotated[tuple[str, ...], _AS_TEXT] = ()
-    """The classes of a split stream in order, by name or number. Default: drawn from the seed."""
-    augment: Annotated[tuple[Literal["crop", "flip"], ...], ONE_OR_MANY] = ()
-    """Random shifts of up to an eighth of the side, and mirror images, in training."""
+    """Which outputs the network has.
+    With task, each task has its own outputs, and the task of a test example is known.
+    With domain, all tasks share the same outputs. With class, every class of every task has an output."""
+    tasks: Described[Annotated[int, Field(ge=1, le=1000)] | None] = None
+    """The number of tasks to learn in turn.
+    Default: 5, or one for each pair of classes in a split stream, or as many as the data name."""
+    classes_per_task: Described[Annotated[tuple[PositiveInt, ...], ONE_OR_MANY]] = ()
+    """The number of classes in each task of a split stream.
+    The last number repeats, so 50 10 means 50 classes and then 10 at a time. Default: equal numbers."""
+    class_order: Described[Annotated[tuple[str, ...], _AS_TEXT]] = ()
+    """The order in which a split stream presents the classes, by name or by number.
+    Default: each seed draws an order."""
+    augment: Described[Annotated[tuple[Literal["crop", "flip"], ...], ONE_OR_MANY]] = ()
+    """The random changes that are made to the training images.
+    crop shifts each by up to an eighth of its side, and flip mirrors half of them. Default: neither."""
     pad: Annotated[int, Field(ge=0, le=64)] = 0
-    """Zeros added on each side of an image."""
+    """The number of black pixels to add on each side of every image."""
     network: Literal["mlp", "cnn", "resnet"] = "mlp"
-    """A ReLU network. The CNN has strided convolutions before its dense layers. The ResNet has BatchNorm."""
+    """The kind of network to train.
+    An mlp has dense layers, a cnn has convolutions before those, and a resnet has residual blocks."""
     hidden: Annotated[tuple[PositiveInt, ...], ONE_OR_MANY] = (100, 100)
-    """The widths of the hidden dense layers."""
-    channels: Annotated[tuple[PositiveInt, ...], ONE_OR_MANY] = ()
-    """Those of the CNN's convolutions or of the ResNet's stages. Default: 16 32, and 16 32 64."""
-    blocks: PositiveInt | None = None
-    """Residual blocks in each stage of the ResNet. Default: 3."""
-    backbone: _Path = None
-    """A pretrained model under the network: its name on huggingface.co, or a folder."""
+    """The width of each hidden dense layer of the MLP or the CNN."""
+    channels: Described[Annotated[tuple[PositiveInt, ...], ONE_OR_MANY]] = ()
+    """The number of channels in each convolution of the CNN, or in each stage of the ResNet.
+    Default: 16 32 for the CNN, and 16 32 64 for the ResNet."""
+    blocks: Described[PositiveInt | None] = None
+    """The number of residual blocks in each stage of the ResNet. Default: 3."""
+    backbone: Described[_Path] = None
+    """A pretrained encoder whose features the network reads, as a name on huggingface.co or a folder.
+    Default: the network reads the inputs themselves."""
     fine_tune: bool = False
-    """Train the backbone too. By default it is frozen."""
-    freeze: Annotated[tuple[str, ...], ONE_OR_MANY] = ()
-    """The paths of layers that are not trained, such as Dense_0."""
-    lora: PositiveInt | None = None
-    """Train an adapter of this rank beside each frozen dense layer."""
-    max_tokens: PositiveInt | None = None
-    """Cut each text to this many tokens. Default: the backbone's limit."""
+    """Train the weights of the --backbone too, which are otherwise frozen."""
+    freeze: Described[Annotated[tuple[str, ...], ONE_OR_MANY]] = ()
+    """The paths of the layers to keep out of training, such as Dense_0. Default: none."""
+    lora: Described[PositiveInt | None] = None
+    """Train a LoRA adapter of this rank on each frozen dense layer. Default: no adapters."""
+    max_tokens: Described[PositiveInt | None] = None
+    """Cut each text to this many tokens. Default: the most that the --backbone takes."""
     steps: PositiveInt = 500
-    """Steps a task. Natural gradient takes a quarter of them."""
+    """The number of training steps in each task. Methods with the optimizer ng take a quarter as many."""
     batch_size: PositiveInt = 128
-    """Examples a step."""
-    fisher_rows: PositiveInt | None = None
-    """Estimate each Fisher on at most this many of the task's training examples. Default: all."""
+    """The number of the task's examples in each training step."""
+    fisher_rows: Described[PositiveInt | None] = None
+    """Estimate each task's Fisher on at most this many of its training examples. Default: all of them."""
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """The share of the training examples that is held out, for sweeps and for the temperature."""
+    """The share of the training examples to hold out, for scoring sweeps and for calibrating predictions."""
     refit: bool = False
-    """Final runs train on the validation examples too, and so fit no temperature."""
+    """Train the final runs on the validation examples too. They then report no scaled calibration error."""
     sweep_seeds: PositiveInt = 1
-    """Seeds for each point of a sweep."""
+    """The number of seeds on which a sweep scores each combination of values."""
     sweep_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of its steps that a method takes in a sweep."""
+    """The share of its usual training steps that a method takes in a sweep."""
     curve_points: PositiveInt = 5
-    """Points of the learning curves in each task."""
+    """The number of times in each task that accuracy and loss are recorded for the learning curves."""
 
     def __post_init__(self) -> None:
         faults = {
@@ -96,8 +122,9 @@ class Settings:
             "The ResNet has no hidden dense layers: size it with --channels and --blocks.": (
                 self.network == "resnet" and self.hidden not in ((), Settings.hidden)
             ),
-            "A backbone gives vectors, so the network on it is an MLP.": self.backbone
-            and self.network != "mlp",
+            "A backbone gives vectors, so the network on it is an MLP. Leave out --network.": (
+                self.backbone and self.network != "mlp"
+            ),
             "--fine-tune and --max-tokens need a --backbone.": (
                 (self.fine_tune or self.max_tokens) and not self.backbone
             ),

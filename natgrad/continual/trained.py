@@ -198,7 +198,10 @@ def load_model(
         stored = dataclasses.replace(stored, strategy=method.strategy)
     backbone = backbone_of(settings)
     if backbone and backbone.checksum != encoding.backbone:
-        raise ValueError(f"The backbone {settings.backbone} has changed since {path} was trained on it.")
+        raise ValueError(
+            f"The backbone {settings.backbone} has changed since {path} was trained on it. "
+            "Restore the backbone's earlier files, or run the method again with --overwrite."
+        )
     learner = learner_maker(settings, header["width"], rest["example"], network, backbone)(stored)
     like = dict(zip(("params", "network"), learner.shapes, strict=True))
     predictor = RunState(**restored(like, arrays, path), optimizer=None, memory=rest["memory"])

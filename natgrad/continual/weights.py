@@ -30,7 +30,9 @@ def write_weights(path: Path, header: dict[str, Any], weights: Any, rest: Any) -
 def read_weights(path: Path) -> tuple[dict[str, Any], Arrays, Any]:
     """The header, the arrays by name, and `rest`."""
     if not path.is_file():
-        raise FileNotFoundError(f"There are no weights at {path}.")
+        raise FileNotFoundError(
+            f"There are no weights at {path}. Give a run's folder, or a file that `model.save` wrote."
+        )
     _, header, arrays = _FORMAT.read(path)
     rest = _decoded(header.pop("rest"), arrays)
     return header, arrays, rest
@@ -42,7 +44,10 @@ def restored(like: Any, arrays: Arrays, path: Path) -> Any:
     for name in sorted({*wanted, *(name for name in arrays if not name.isdecimal())}):
         shapes = [np.shape(side[name]) if name in side else None for side in (arrays, wanted)]
         if shapes[0] != shapes[1] and not (name in arrays and is_key(wanted.get(name))):
-            raise ValueError(f"{path} is for another network: its {name} is {shapes[0]}, not {shapes[1]}.")
+            raise ValueError(
+                f"{path} is for another network: its {name} is {shapes[0]}, not {shapes[1]}. "
+                "Pass the network= that it was trained with."
+            )
     return jax.tree.unflatten(jax.tree.structure(like), [from_numpy(arrays[k], x) for k, x in wanted.items()])
 
 

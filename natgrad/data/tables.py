@@ -58,7 +58,9 @@ def read_table(
 
     def read(path: Path) -> RawTable:
         if not path.is_file():
-            raise FileNotFoundError(f"{path}: {'not a regular' if path.exists() else 'no such'} file.")
+            raise FileNotFoundError(
+                f"{path}: {'not a regular' if path.exists() else 'no such'} file. Check the path."
+            )
         try:
             if path.suffix.lower() in (".csv", ".tsv", ".txt"):
                 from natgrad.data.csv_files import read_csv  # Arrow is slow to import

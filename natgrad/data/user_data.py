@@ -54,7 +54,7 @@ def load_file(
             )
         table = read_images(path, test=test, size=image_size)
     elif image_size is not None:
-        raise ValueError(f"--image-size is for a folder of images, and {path} is none.")
+        raise ValueError(f"--image-size is for a folder of images, and {path} is not one. Leave it out.")
     else:
         table = read_table(path, test=test, label=label, task=task, text=text, regression=regression)
     is_test = _test_rows(table, path)

@@ -170,7 +170,8 @@ def _are_probabilities(p: np.ndarray) -> bool:
 def _distributions(p: np.ndarray) -> np.ndarray:
     if not _are_probabilities(p):
         raise ValueError(
-            "Probabilities must lie in [0, 1] and sum to 1 in each row. Are these logits, or NaN?"
+            "Probabilities must lie in [0, 1] and sum to 1 in each row. "
+            "Apply a softmax to logits, and remove rows with NaN."
         )
     return np.hstack([np.maximum(1 - p, 0), p]) if p.shape[1] == 1 else p
 
@@ -190,7 +191,10 @@ def pit_values(
         )
     upper, mass = likelihood.target_cdf(f, y)
     if np.isnan(f).any() or not np.all(likelihood.in_support(f, y)) or (mass is not None and (y % 1).any()):
-        raise ValueError(f"The outputs hold NaN, or {likelihood} cannot draw some of the targets.")
+        raise ValueError(
+            f"The outputs hold NaN, or {likelihood} cannot draw some of the targets. "
+            "Remove those rows, or choose a likelihood that allows such targets."
+        )
     if mass is None:
         return upper
     return np.clip(upper - mass * np.asarray(jax.random.uniform(key, upper.shape)), 0, 1)

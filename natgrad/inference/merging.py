@@ -24,6 +24,7 @@ _TOLERANCE = {"float32": 1e-9, "float64": 1e-13}
 _ACCEPTED = 1e3  # times the tolerance: the true residual drifts above the one that the iteration tracks
 _MAX_ITERATIONS = 10_000
 _ROUNDINGS = 4  # of the largest eigenvalue, by which each of the others is uncertain
+_NOT_FINITE = "The parameters hold NaN or infinity. Leave out the model whose training diverged."
 _UNSOLVED = "The sum of the Fishers is singular, or too ill-conditioned at this damping. Raise the damping."
 
 
@@ -41,7 +42,7 @@ def merge(params: Sequence[PyTree], fishers: Sequence[Operator], *, damping: Sca
     require_scalar("damping", damping)
     space = fishers[0].space
     points = [space.unflatten(space.flatten(p)) for p in params]
-    points = guard(points, {"The parameters hold NaN or infinity.": ~all_finite(points)})
+    points = guard(points, {_NOT_FINITE: ~all_finite(points)})
     points = guard(points, _integer_faults(space, params))
     leaves, tree = jax.tree.flatten(params[0])
     dtypes = [jnp.result_type(x) for x in leaves]

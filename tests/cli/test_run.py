@@ -87,13 +87,13 @@ def test_a_csv_with_a_task_column_makes_its_own_stream():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("run --methods adam+gem", "Unknown penalty 'gem'"),
+        ("run --methods adam+gem", "Unknown part 'gem'"),
         ("run --methods adam+si+ewc", "names its penalty twice"),
         ("run --methods frozen", "need an exact head"),
         ("run --methods frozen+ridge --shrinkage 0", "shrinkage must be above 0"),
         ("run --methods sgd --replay 5", "--replay applies to none"),
         ("run --freeze Dense_9", "the paths are Dense_0/bias"),
-        ("run --lora 2", "see --freeze"),
+        ("run --lora 2", "Name some with --freeze"),
         ("run --fine-tune", "need a --backbone"),
         ("run --network resnet --hidden 5", "--channels"),
         ("run --methods sgd sgd", "name of its own"),

@@ -42,7 +42,10 @@ def partly_frozen(
         return init_low_rank(key, function, *split(shapes), own_shapes, example, None, rank=rank or 0)
 
     if rank and not jax.eval_shape(new_factors, jax.random.key(0)):
-        raise ValueError("LoRA adapts frozen dense layers, and there are none: see --freeze.")
+        raise ValueError(
+            "LoRA adapts frozen dense layers, and there are none. "
+            "Name some with --freeze, or give a --backbone without --fine-tune."
+        )
 
     def init(key: jax.Array) -> tuple[PyTree, NetworkState]:
         params, own = network.init(key)

@@ -132,6 +132,7 @@ class Strategy:
 
     Attributes:
         hyperparameters: The defaults of the strategy's own numbers. They reach the hooks in `values`.
+        hyperparameter_help: A sentence on each of those numbers, for the `--help` of a built-in strategy.
         method_options: The strategy's other keywords of `Method`, by name. They are not swept.
         implied_options: The values that it imposes on the options of other strategies.
         strength: The default of the method's `strength`, if the strategy takes one.
@@ -141,6 +142,7 @@ class Strategy:
     """
 
     hyperparameters: ClassVar[dict[str, float]] = {}
+    hyperparameter_help: ClassVar[dict[str, str]] = {}
     method_options: ClassVar[dict[str, Option]] = {}
     implied_options: ClassVar[dict[str, Any]] = {}
     strength: ClassVar[float | None] = None

@@ -28,7 +28,8 @@ class DiagonalEWC(Quadratic):
         "estimator": Option(
             Literal["exact", "sampled", "empirical"],
             "exact",
-            "How ewc and kfac-ewc estimate the Fisher. Under an exact head it is always sampled.",
+            "How +ewc and +kfac-ewc estimate the Fisher: over all targets, on targets that the model draws, "
+            "or on the data's. Under the head +mean, +ridge or +gaussian it is always sampled.",
             flag=lambda method: method.penalty in ("ewc", "kfac-ewc") and method.head == "linear",
         ),
     }
@@ -39,7 +40,8 @@ class DiagonalEWC(Quadratic):
         super().check_method(method)
         if method.head != "linear" and method.estimator == "empirical":
             raise ValueError(
-                "An exact head protects the features, which have no targets for the empirical Fisher."
+                "An exact head protects the features, which have no targets for the empirical Fisher. "
+                "Leave out the estimator."
             )
 
     def importance(self, state: RunState, task: CurrentTask, limit: int | None) -> Operator:

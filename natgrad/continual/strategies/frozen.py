@@ -25,7 +25,7 @@ class Frozen(Strategy):
         if method.head == "linear":
             raise ValueError("Frozen features need an exact head, as in frozen+ridge.")
         if method.penalty or method.replay:
-            raise ValueError("A frozen network has no use for a penalty or for replay.")
+            raise ValueError("A frozen network has no use for a penalty or for replay. Leave those out.")
 
     def steps(self, task: CurrentTask) -> int:
         return super().steps(task) if self.method.frozen == "after-first" and task.number == 0 else 0

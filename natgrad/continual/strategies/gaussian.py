@@ -22,7 +22,7 @@ class GaussianHead(MeanHead):
         "covariance": Option(
             Literal["pooled", "per-class"],
             "pooled",
-            "Whether the classes of a Gaussian head share one covariance.",
+            "Whether the head +gaussian pools one covariance over all classes, or keeps one for each class.",
             needs="the gaussian head",
         ),
     }

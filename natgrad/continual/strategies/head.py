@@ -25,17 +25,22 @@ _NO_SKIP = "let the head read the network's features alone, with --skip 0."
 class ExactHead(Strategy):
     """The network's last layer only trains the features. The statistics in the memory's "head" predict."""
 
+    hyperparameter_help: ClassVar = {
+        "shrinkage": "The regularisation of +ridge and +gaussian, as a share of the features' variance."
+    }
     method_options: ClassVar = {
         "expand": Option(
             NonNegativeInt,
             0,
-            "An exact head reads this many random ReLU features of the network's. frozen+ridge takes 4000.",
+            "The number of random ReLU units between the network's features and the head +mean, +ridge or "
+            "+gaussian. Default: 4000 for frozen+ridge, and otherwise 0.",
             needs="an exact head",
         ),
         "skip": Option(
             NonNegativeInt,
             0,
-            "The ridge head reads this many random ReLU features of the inputs too. fisher-ridge takes 2700.",
+            "The number of random ReLU features of the inputs that the head +ridge reads beside the "
+            "network's features. Default: 2700 for fisher-ridge, and otherwise 0.",
             needs="the ridge head",
             flag=lambda method: method.head == "ridge",
         ),
@@ -45,7 +50,7 @@ class ExactHead(Strategy):
     @classmethod
     def check_method(cls, method: Any) -> None:
         if method.skip and method.head != "ridge":
-            raise ValueError("skip needs the ridge head.")
+            raise ValueError("skip needs the ridge head. Add that, or leave out skip.")
 
     def empty(self, width: int) -> dict[str, np.ndarray]:
         """The statistics of no examples, for features of this width."""

@@ -27,9 +27,14 @@ class Joint(Strategy):
     @classmethod
     def check_method(cls, method: Any) -> None:
         if method.optimizer == "ng" or method.penalty or method.replay or method.head != "linear":
-            raise ValueError("Joint training goes with no penalty, replay or exact head, nor with ng.")
+            raise ValueError(
+                "Joint training goes with no penalty, replay or exact head, nor with ng. Leave those out."
+            )
         if method.mask_unseen:
-            raise ValueError("Joint training sees every class from the start, so it has none to mask.")
+            raise ValueError(
+                "Joint training sees every class from the start, so it has none to mask. "
+                "Leave out mask_unseen."
+            )
 
     def draw_blocks(
         self, task: CurrentTask, rng: np.random.Generator, shape: tuple[int, int]

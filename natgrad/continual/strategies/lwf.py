@@ -18,12 +18,15 @@ class LearningWithoutForgetting(Strategy):
     """
 
     hyperparameters: ClassVar = {"temperature": 2.0}
+    hyperparameter_help: ClassVar = {
+        "temperature": "The temperature at which +lwf compares the old network's predictions with the new."
+    }
     strength = 1.0
 
     @classmethod
     def check_method(cls, method: Any) -> None:
         if not method.online:
-            raise ValueError("LwF keeps one teacher, so it is always online.")
+            raise ValueError("LwF keeps one teacher, so it is always online. Leave out online=False.")
 
     def start(self, state: RunState, task: CurrentTask) -> RunState:
         return super().start(state, task).remember(teacher=(state.params, state.network.own))

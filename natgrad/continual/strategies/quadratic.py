@@ -33,14 +33,16 @@ class Quadratic(Strategy):
         "unit_trace": Option(
             bool,
             False,
-            "True divides each task's Fisher by its trace, so that all tasks weigh the same.",
+            "Whether +ewc and +kfac-ewc divide each task's Fisher by its trace, so that all tasks "
+            "weigh the same.",
             needs="a quadratic penalty",
             flag=lambda method: method.penalty in ("ewc", "kfac-ewc"),
         ),
         "online": Option(
             bool,
             True,
-            "False keeps a term and an anchor for each task, in the place of one consolidated term.",
+            "Whether a quadratic penalty merges all earlier tasks into one term. False keeps a term for "
+            "each task.",
             flag=lambda method: method.penalty not in (None, "si", "lwf"),
         ),
     }

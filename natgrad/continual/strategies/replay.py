@@ -16,7 +16,11 @@ class Replay(Strategy):
     """Each batch is joined by as many stored examples. All earlier examples are equally likely to be kept."""
 
     method_options: ClassVar = {
-        "replay": Option(NonNegativeInt, 0, "The number of examples that replay stores. +replay takes 1000."),
+        "replay": Option(
+            NonNegativeInt,
+            0,
+            "The number of earlier examples that each method with +replay stores. Default: 1000.",
+        ),
     }
     masks_unseen = True
 

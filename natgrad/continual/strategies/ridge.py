@@ -40,7 +40,8 @@ class RidgeHead(ExactHead):
         super().check_method(method)
         if method.transport and (method.frozen or method.expand):
             raise ValueError(
-                "transport follows the network's features, so it goes with neither frozen nor expand."
+                "transport follows the network's features, so it goes with neither frozen nor expand. "
+                "Leave out transport, or leave out those."
             )
 
     def empty(self, width: int) -> dict[str, np.ndarray]:

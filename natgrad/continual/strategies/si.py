@@ -22,13 +22,16 @@ class SynapticIntelligence(Quadratic):
     """
 
     hyperparameters: ClassVar = {"xi": 0.1}
+    hyperparameter_help: ClassVar = {
+        "xi": "The constant that +si adds to a weight's squared move before it divides by that move."
+    }
     strength = 1.0
 
     @classmethod
     def check_method(cls, method: Any) -> None:
         super().check_method(method)
         if not method.online:
-            raise ValueError("SI keeps one term, so it is always online.")
+            raise ValueError("SI keeps one term, so it is always online. Leave out online=False.")
 
     def start(self, state: RunState, task: CurrentTask) -> RunState:
         return super().start(state.remember(omega=jax.tree.map(np.zeros_like, state.params)), task)

@@ -29,7 +29,10 @@ def cholesky(matrix: np.ndarray) -> np.ndarray:
     try:
         return scipy.linalg.cholesky(matrix.T, lower=True, overwrite_a=True)
     except ValueError as error:
-        raise NotFiniteError("A head's sums overflowed, or its shrinkage is below their rounding.") from error
+        raise NotFiniteError(
+            "A head's sums overflowed, or its shrinkage is below their rounding. "
+            "Raise --shrinkage, or scale the inputs down."
+        ) from error
 
 
 def merged(count: float, mean: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -29,7 +29,8 @@ class MaskUnseen(Strategy):
         "mask_unseen": Option(
             bool | None,
             None,
-            "True leaves the classes of later tasks out of the softmax. Default: True with replay.",
+            "Whether the classes of later tasks are left out of the softmax in the class scenario. "
+            "Default: True for methods with +replay, and otherwise False.",
             flag=lambda method: not (method.joint or method.frozen),
         ),
     }

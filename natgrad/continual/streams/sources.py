@@ -61,7 +61,7 @@ def with_integer_inputs(task: Task) -> Task:
 def _pool(tasks: Sequence[Task], regression: bool) -> Dataset:
     """A user's tasks as one data set. Fractional targets make it a regression."""
     if not tasks:
-        raise ValueError("The list of tasks is empty.")
+        raise ValueError("The list of tasks is empty. Give at least one Task(train, test).")
     names = tuple(task.name or f"task {index + 1}" for index, task in enumerate(tasks))
     pairs = [(_inputs(x), np.asarray(y)) for task in tasks for x, y in (task.train, task.test)]
     regression |= any(y.dtype.kind == "f" and (np.floor(y) < y).any() for _, y in pairs)

@@ -221,7 +221,8 @@ def _numbered(clusters: Any, used: np.ndarray) -> np.ndarray:
     number_of = {label: number for number, label in enumerate(dict.fromkeys(labels))}
     if len(number_of) < 2:
         raise ValueError(
-            "All rows are in one cluster, but clustered errors compare several, and need dozens."
+            "All rows are in one cluster, but clustered errors compare several, and need dozens. "
+            "Give finer clusters, or leave out clusters=."
         )
     numbers = np.zeros(len(used), int)
     numbers[used] = [number_of[label] for label in labels]
