@@ -4,7 +4,6 @@ Parameters are drawn with numpy, in the current float type, because the librarie
 to compile and start biases and adapters at zero, which hides faults.
 """
 
-import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,15 +15,9 @@ import numpy as np
 from flax import nnx
 
 from natgrad import Batch, Model, likelihoods
+from tests.promotion import free_promotion
 
 ROWS, STEPS, WORDS = 3, 3, 5
-
-
-@contextlib.contextmanager
-def free_promotion():
-    """JAX's default rules, under which users write their models."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 @dataclass(frozen=True)

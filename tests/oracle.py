@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from scipy.special import expit, softmax
 
 from natgrad import Composite, Model, likelihoods
-from tests.builders import free_promotion
+from tests.promotion import free_promotion
 
 
 def output_fisher(likelihood, outputs):

@@ -12,8 +12,8 @@ from natgrad import Model, fisher, posterior
 from natgrad.likelihoods import Bernoulli, Categorical, Gaussian
 from natgrad.operators import Diagonal
 from tests import mixed
-from tests.builders import free_promotion
 from tests.oracle import flatten, per_entry
+from tests.promotion import free_promotion
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(20, 3))
