@@ -36,7 +36,7 @@ class Method:
     Any further keyword goes to the part of the method that names it: a strategy, as `replay=500` and
     `shrinkage=0.1` do, or else the optimizer. The page on methods lists those of the built-in strategies.
 
-    Args:
+    Attributes:
         optimizer: "sgd", "adam", "muon", "kfac", "ng" (natural gradient), or a function from the learning
             rate to an optax transformation, such as `optax.rmsprop`.
         penalty: A built-in penalty's name, such as "ewc" or "kfac-ewc", or a function
