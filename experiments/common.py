@@ -2,29 +2,18 @@
 
 import json
 import math
-import os
 import platform
 import sys
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from natgrad.environment import usable_cores, versions
+from natgrad.files import write_atomically
+
 RESULTS = Path(__file__).resolve().parent.parent / "results"
 RECORD_VERSION = 1
-PACKAGES = ("natgrad", "jax", "jaxlib", "optax", "flax", "numpy")
-
-
-def versions(*extra: str) -> dict[str, str]:
-    """Python's version, and that of each of `PACKAGES` and `extra` that is installed."""
-    found = {"python": platform.python_version()}
-    for package in PACKAGES + extra:
-        try:
-            found[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
-    return found
 
 
 def hardware() -> dict[str, Any]:
@@ -36,7 +25,7 @@ def hardware() -> dict[str, Any]:
         "device": jax.devices()[0].device_kind,
         "devices": jax.device_count(),
         "processor": names[0] if names else platform.machine(),
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "cores": usable_cores(),
     }
 
 
@@ -59,9 +48,9 @@ def write_record(
     """
     header = {"version": RECORD_VERSION, "versions": versions(*packages), "hardware": hardware()}
     directory.mkdir(parents=True, exist_ok=True)
-    path, partial = directory / f"{name}.json", directory / f".{name}.json.partial"
-    partial.write_text(json.dumps(_plain(header | record), indent=1, allow_nan=False) + "\n")
-    return partial.replace(path)
+    path = directory / f"{name}.json"
+    write_atomically(path, f"{json.dumps(_plain(header | record), indent=1, allow_nan=False)}\n".encode())
+    return path
 
 
 def read_record(name: str, *, directory: Path = RESULTS) -> dict[str, Any] | None:

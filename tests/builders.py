@@ -15,6 +15,7 @@ import numpy as np
 from flax import nnx
 
 from natgrad import Batch, Model, likelihoods
+from natgrad.estimation.chunks import SLICE_BYTES
 from tests.promotion import free_promotion
 
 ROWS, STEPS, WORDS = 3, 3, 5
@@ -97,6 +98,11 @@ def equinox(build, forward, inputs, *args, **options):
         return jax.vmap(lambda row: forward(eqx.combine(params, static), row))(x)
 
     return plain(apply, shapes, inputs, *args, **options)
+
+
+def with_ballast(inputs, rows_in_a_slice):
+    """`(inputs, zeros)`, whose rows are so large that a slice for the device has only so many."""
+    return inputs, np.zeros((len(inputs), SLICE_BYTES // 8 // rows_in_a_slice - inputs[0].size))
 
 
 def flat(x):

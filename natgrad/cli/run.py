@@ -1,7 +1,12 @@
-"""`natgrad run`: options from flags, a TOML file or a record, handed to `natgrad.continual.run`."""
+"""`natgrad run`: options from flags, a TOML file or a record, handed to `natgrad.continual.run`.
+
+What each method computes is in `continual/strategies/catalogue.py`.
+"""
 
 import argparse
 import dataclasses
+import hashlib
+import json
 import tomllib
 import warnings
 from pathlib import Path
@@ -20,7 +25,7 @@ from natgrad.continual.runner import METHODS
 from natgrad.continual.settings import Described, describe
 from natgrad.continual.strategies.catalogue import BUILT_IN, OPTIONS, PENALTIES, PRESETS, declared
 from natgrad.continual.strategies.optimizers import OPTIMIZERS, takes
-from natgrad.migrations.records import folder_digest
+from natgrad.migrations.records import in_order_of_version_2
 
 _METHODS_HELP = (
     f"The methods to compare. A name is an optimizer ({', '.join(OPTIMIZERS)}) followed by any of "
@@ -175,5 +180,7 @@ def _default_folder(settings: Settings, methods: list[Method]) -> Path:
 
     Defaults are left out of the name, so that a new option does not move the folder.
     """
-    digest = folder_digest(*(as_json(part, exclude_defaults=True) for part in (settings, *methods)))
+    options = [as_json(settings, exclude_defaults=True)]
+    options += [in_order_of_version_2(as_json(method, exclude_defaults=True)) for method in methods]
+    digest = hashlib.sha256(json.dumps(options).encode()).hexdigest()[:6]
     return Path("runs", f"{'data' if settings.data else settings.dataset}-{settings.scenario}-{digest}")

@@ -1,12 +1,12 @@
 """Continual learning: task streams, methods, the runner, its records and its figures."""
 
+from natgrad.continual.active_run import Event
 from natgrad.continual.methods import Method
 from natgrad.continual.networks import Network, StatefulNetwork
 from natgrad.continual.records import Record, read_record
 from natgrad.continual.reports.plots import plot
 from natgrad.continual.reports.summary import summarize
 from natgrad.continual.runner import run
-from natgrad.continual.sequence import Event
 from natgrad.continual.settings import Settings
 from natgrad.continual.strategies import Strategy
 from natgrad.continual.streams import Task

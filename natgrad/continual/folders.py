@@ -4,23 +4,18 @@ import contextlib
 import dataclasses
 import errno
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 
 from natgrad.continual.checkpoints import checkpoints_of
+from natgrad.continual.matching import Repeats, Verdict, shared_code_changes, verdict_on
 from natgrad.continual.methods import CODE, Method, axes, from_python
 from natgrad.continual.records import Record, as_json, read_record, write_record
 from natgrad.continual.reports.plots import refuse_to_replace, reports_in
-from natgrad.continual.streams import Stream, Task
-from natgrad.continual.streams.sources import with_integer_inputs
-from natgrad.migrations.records import same_source
 
-# Whether a method, run again for up to so many tasks, gives a record's numbers.
-Repeats = Callable[[Method, Record, int], bool]
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _WAY_OUT = "Choose another --out, or pass --overwrite."
 
@@ -36,7 +31,7 @@ def opened(folder: Path | None, new: Record, overwrite: bool, repeats: Repeats) 
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         names = [method.name for method in new.methods]
-        old = _stored(folder, names if overwrite else ())
+        old = stored_record(folder, names if overwrite else ())
         record = _joined(old, new, folder, overwrite, repeats) if old else new
         if overwrite or (old and (old.methods, old.outdated) != (record.methods, record.outdated)):
             discard_reports(folder)
@@ -58,28 +53,6 @@ def discard_reports(folder: Path) -> None:
         path.unlink()
 
 
-def stream_for_folder(
-    folder: Path, stream: Stream, tasks: Sequence[Task] | None, dropped: Collection[str]
-) -> Stream:
-    """`stream` with the pixels and the heads that an earlier version gave the runs in `folder`."""
-    old = _stored(folder, dropped)
-    if old and tasks and old.checksum != stream.checksum and stream.x.dtype == np.uint8:
-        unscaled = Stream(stream.settings, [with_integer_inputs(task) for task in tasks], None)
-        if unscaled.checksum == old.checksum:
-            warnings.warn(f"The network gets pixels from 0 to 255 as int32, as in {folder}.", stacklevel=3)
-            stream = unscaled
-    same = old and (old.checksum, old.settings.scenario) == (stream.checksum, stream.settings.scenario)
-    if not (old and same and old.whole_heads):
-        return stream
-    if stream.width < len(stream.classes):
-        warnings.warn(
-            f"Each head in {folder} has an output for all {len(stream.classes)} classes, as in the version "
-            "that began it. In a new folder, a head has only its own task's.",
-            stacklevel=3,
-        )
-    return stream.with_whole_heads()
-
-
 def _locked(folder: Path) -> contextlib.AbstractContextManager[object]:
     # A lock that is only a file would outlive a killed run, and block the run that resumes it.
     lock = filelock.FileLock(folder / ".lock", fallback_to_soft=False)
@@ -94,7 +67,7 @@ def _locked(folder: Path) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
-def _stored(folder: Path, dropped: Collection[str]) -> Record | None:
+def stored_record(folder: Path, dropped: Collection[str]) -> Record | None:
     """The record in `folder`, without the `dropped` methods and those that it holds no work for."""
     try:
         old = read_record(folder)
@@ -115,7 +88,7 @@ def _stored(folder: Path, dropped: Collection[str]) -> Record | None:
 
 def _joined(old: Record, new: Record, folder: Path, overwrite: bool, repeats: Repeats) -> Record:
     """`old` with the further seeds, methods and grid values of `new`. Any other change is an error."""
-    changes = _protocol_changes(old, new) or _shared_code_changes(old, new, repeats)
+    changes = _protocol_changes(old, new) or shared_code_changes(old, new, repeats)
     stored = {method.name: method for method in old.methods}
     if changes and overwrite:
         raise FileExistsError(
@@ -139,7 +112,13 @@ def _joined(old: Record, new: Record, folder: Path, overwrite: bool, repeats: Re
         outdated=[name for name in old.outdated if name not in new.identities],
     )
     for method in known:
-        if not _computes_the_same(method, stored[method.name], old, new, repeats):
+        verdict = verdict_on(method, stored[method.name], old, new, repeats)
+        if verdict is Verdict.CHANGED:
+            raise FileExistsError(
+                f"The folder holds results of another {method.name!r}: your code, or a value that it reads, "
+                f"has changed. {_WAY_OUT}"
+            )
+        if verdict is Verdict.OUTDATED:
             _keep_as_outdated(method, stored[method.name], old, record, folder, new.seeds)
     return record
 
@@ -157,32 +136,6 @@ def _protocol_changes(old: Record, new: Record) -> list[str]:
         }
 
     return _differences(protocol(old), protocol(new))
-
-
-def _shared_code_changes(old: Record, new: Record, repeats: Repeats) -> list[str]:
-    """Whether the user's network or metrics differ from those of `old`, as a change or none."""
-    now, earlier = next(iter(new.identities.values())), old.identities.values()
-    same_network = not new.network or any(each.network == now.network for each in earlier)
-    same_metrics = not new.metrics or any(each.metrics == now.metrics != "" for each in earlier)
-    if same_network and same_metrics:
-        return []
-    if not same_network and any(each.software == now.software for each in earlier):
-        return ["the network has changed"]
-    # The digests cannot decide, as after an upgrade of JAX. The first task of any stored run can.
-    runnable = {m.name: m for m in old.methods if not _has_own_code(m)} | {m.name: m for m in new.methods}
-    unrepeatable = set(old.outdated) - old.identities.keys()
-    names = [m.name for m in old.methods if m.name in runnable and m.name not in unrepeatable]
-    if names:
-        same = any(repeats(runnable[name], old, 1) for name in names)
-    else:  # a record without digests has nothing better to go by than the source
-        labels = [(old.network, new.network), *((old.metrics[k], label) for k, label in new.metrics.items())]
-        same = not earlier and all(same_source(*pair) for pair in labels)
-    suspects = ["the network"] * (not same_network) + ["a metric"] * (not same_metrics)
-    return [] if same else [f"{' or '.join(suspects)} has changed"]
-
-
-def _has_own_code(method: Method) -> bool:
-    return any(from_python(as_json(method)[name]) for name in CODE)
 
 
 def _option_changes(stored: Method, method: Method) -> list[str]:
@@ -206,33 +159,6 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         for name in old | new
         if old.get(name) != new.get(name)
     ]
-
-
-def _computes_the_same(method: Method, stored: Method, old: Record, new: Record, repeats: Repeats) -> bool:
-    """Whether the runs of `stored` are those of `method`. If the user's code may be why not, it raises."""
-    before, now = old.identities.get(method.name), new.identities[method.name]
-    readable = bool(now.code and now.metrics)
-    if before and readable and dataclasses.replace(before, backend=now.backend) == now:
-        return True
-    labels = [[as_json(each)[name] for name in CODE] for each in (stored, method)]
-    own_code, outdated, tasks = _has_own_code(method), method.name in old.outdated, old.settings.tasks or 1
-    same_code = readable and before and (before.code, before.metrics) == (now.code, now.metrics)
-    same_software = before and (before.software, before.backend) == (now.software, now.backend)
-    if before and same_software and (own_code or new.network or new.metrics):
-        # Code that is not traced may differ in ways that change nothing, as in a comment or a log.
-        if before.step == now.step and not outdated and repeats(method, old, tasks):
-            return True
-    elif outdated:
-        if all(map(same_source, *labels)):
-            return False
-    elif repeats(method, old, tasks):
-        return True
-    elif same_code or not (own_code or (before and new.metrics)):
-        return False
-    raise FileExistsError(
-        f"The folder holds results of another {method.name!r}: your code, or a value that it reads, has "
-        f"changed. {_WAY_OUT}"
-    )
 
 
 def _keep_as_outdated(

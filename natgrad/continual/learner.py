@@ -13,7 +13,7 @@ from natgrad.checks import PyTree
 from natgrad.continual.networks import make_network
 from natgrad.continual.networks.network import BoundNetwork, NetworkState
 from natgrad.continual.networks.pretrained import has_fixed_features
-from natgrad.continual.settings import Settings
+from natgrad.continual.settings import Settings, head_count
 from natgrad.continual.streams import TaskView, augment, shown
 from natgrad.likelihoods import Categorical, Gaussian
 from natgrad.model import Batch, Model
@@ -84,7 +84,7 @@ class Learner:
     ) -> None:
         self._chunk = chunk or (_CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS)
         self.settings, self.network, self.width, self.example = settings, network, width, example
-        self.heads = (settings.tasks or 1) if settings.scenario == "task" else 1
+        self.heads = head_count(settings)
         self.squared = squared or settings.regression
         likelihood = Gaussian() if self.squared else Categorical()
         self.model, self.feature_model = Model(self._apply, likelihood), Model(self._features, Gaussian())
@@ -191,7 +191,7 @@ def learner_maker(
 ) -> Callable[[Any], Learner]:
     """A function from a method to its learner. Methods share one where they can, and so its compiled code."""
     inside = None if has_fixed_features(settings) else backbone
-    outputs = width * ((settings.tasks or 1) if settings.scenario == "task" else 1)
+    outputs = width * head_count(settings)
 
     @functools.cache
     def network(bare: bool) -> BoundNetwork:

@@ -32,7 +32,7 @@ def outputs_of(
     return outputs[: len(examples.inputs)]
 
 
-class Examiner:
+class Evaluator:
     """Scores a run's predictors: by their accuracy, or in a regression by R²."""
 
     def __init__(self, strategy: Strategy, stream: Stream, tasks: Tasks, metrics: Metrics) -> None:
@@ -97,6 +97,7 @@ class Examiner:
             outputs, targets = (np.asarray(x, float) * scale + shift for x in (outputs, targets))
             metrics = {"rmse": lambda outputs, targets: np.sqrt(np.mean((outputs - targets) ** 2))} | metrics
         values = {name: np.asarray(metric(outputs, targets), float) for name, metric in metrics.items()}
-        for name in (name for name, value in values.items() if value.size != 1):
-            raise ValueError(f"The metric {name!r} must give one number, not the shape {values[name].shape}.")
+        for name, value in values.items():
+            if value.size != 1:
+                raise ValueError(f"The metric {name!r} must give one number, not the shape {value.shape}.")
         return {name: value.item() if np.isfinite(value) else None for name, value in values.items()}

@@ -2,14 +2,10 @@
 
 import functools
 import json
-import os
-import platform
 from dataclasses import field
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import jax
 import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -155,17 +151,6 @@ _adapter: Any = functools.cache(pydantic.TypeAdapter)
 def as_json(value: Any, *, exclude_defaults: bool = False) -> Any:
     """A record, or any part of one, as plain lists and dictionaries."""
     return _adapter(type(value)).dump_python(value, mode="json", exclude_defaults=exclude_defaults)
-
-
-def environment() -> dict[str, str]:
-    """The software and the hardware at work."""
-    found = {name: metadata.version(name) for name in ("natgrad", "jax", "jaxlib", "optax", "flax", "numpy")}
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return found | {
-        "python": platform.python_version(),
-        "device": jax.local_devices()[0].device_kind,
-        "host": f"{platform.system()} {platform.machine()}, {cores} cores",
-    }
 
 
 def read_record(path: str | Path) -> Record:

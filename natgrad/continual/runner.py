@@ -16,8 +16,9 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
+from natgrad.continual.active_run import ActiveRun, Event, Shared
 from natgrad.continual.checkpoints import checkpoint_path
-from natgrad.continual.folders import discard_reports, opened, stream_for_folder
+from natgrad.continual.folders import discard_reports, opened, stored_record
 from natgrad.continual.identity import identify
 from natgrad.continual.learner import learner_maker
 from natgrad.continual.matching import identity_of, repeats
@@ -26,12 +27,12 @@ from natgrad.continual.methods import CODE, Method, as_method, from_python, grid
 from natgrad.continual.networks.pretrained import backbone_of, through_backbone
 from natgrad.continual.records import Record, Run, write_record
 from natgrad.continual.reports.summary import COLUMNS
-from natgrad.continual.sequence import ActiveRun, Event, Shared
 from natgrad.continual.settings import Settings
 from natgrad.continual.strategies.catalogue import make_strategy
 from natgrad.continual.streams import Stream, Task
 from natgrad.continual.trained import Encoding
 from natgrad.continual.training import Trainer
+from natgrad.migrations.streams import stream_as_in
 
 METHODS = ("sgd", "sgd+ewc", "adam+kfac-ewc", "ng+kfac-ewc", "joint")
 
@@ -76,8 +77,9 @@ def run(
     folder = None if out is None else Path(out).expanduser()
     stream = Stream(settings or Settings(), tasks, data_dir)
     stream.draw(0)  # refuses empty tasks before anything is written
-    if folder:
-        stream = stream_for_folder(folder, stream, tasks, [method.name for method in chosen if overwrite])
+    if folder and (stored := stored_record(folder, [method.name for method in chosen if overwrite])):
+        new_stream = functools.partial(Stream, stream.settings, data_dir=data_dir)
+        stream = stream_as_in(folder, stored, stream, tasks, new_stream)
     backbone = backbone_of(stream.settings)
     encoding, stream = Encoding.of(stream, network is not None, backbone), through_backbone(stream, backbone)
     learner_of = learner_maker(stream.settings, stream.width, stream.example, network, backbone)

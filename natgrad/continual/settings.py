@@ -134,6 +134,11 @@ class Settings:
                 raise ValueError(message)
 
 
+def head_count(settings: Settings) -> int:
+    """One head a task in the task scenario, and else one."""
+    return (settings.tasks or 1) if settings.scenario == "task" else 1
+
+
 def describe(error: Exception) -> str:
     """`error` in one short message; pydantic's own would run to three lines a fault."""
     if not isinstance(error, pydantic.ValidationError):

@@ -13,10 +13,10 @@ import numpy as np
 import optax
 
 from natgrad.checks import NotFiniteError
+from natgrad.continual.active_run import ActiveRun, Shared, StepBlock
 from natgrad.continual.learner import Examples
 from natgrad.continual.methods import grid
 from natgrad.continual.records import Run
-from natgrad.continual.sequence import ActiveRun, Shared, StepBlock
 from natgrad.continual.strategies.base import RunState, Step, Strategy
 from natgrad.continual.streams import Stream, TaskView
 from natgrad.memory import require_room

@@ -9,7 +9,7 @@ import numpy as np
 
 from natgrad.data.downloads import WRONG_CHECKSUM, download
 
-_MIRRORS = ("https://cave.cs.toronto.edu/kriz/",)
+MIRRORS = ("https://cave.cs.toronto.edu/kriz/",)
 _PLANES = (3, 32, 32)  # a record is its labels, then the red, green and blue planes
 
 
@@ -58,7 +58,7 @@ def download_cifar(cache: Path, source: Source) -> Path:
     """The archive in the folder `cache`, fetched if absent."""
     advice = f"give --data-dir a folder that holds {source.archive}"
     return download(
-        cache, source.archive, _MIRRORS, check=lambda path: _check(path, source.sha256), advice=advice
+        cache, source.archive, MIRRORS, check=lambda path: _check(path, source.sha256), advice=advice
     )
 
 

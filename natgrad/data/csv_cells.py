@@ -91,7 +91,7 @@ def _header(top: str, label: str | None, text: str | None) -> tuple[str, int, li
         for line, cells in itertools.islice(_rows(top, separator), _HEADER_ROWS)
     ]
     if not rows:
-        raise ValueError("no table in the file.")
+        raise ValueError("no table in the file. It needs a header row, and a row for each example.")
 
     def rank(row: tuple[str, int, list[str]]) -> tuple[bool, bool, int]:
         return bool(matching(row[2], label, "label")), bool(text and matching(row[2], text, "")), len(row[2])
@@ -101,7 +101,8 @@ def _header(top: str, label: str | None, text: str | None) -> tuple[str, int, li
     names = [name for name in header if name]
     if all(map(NUMBER.fullmatch, names)) and names != [str(j) for j in range(len(names))]:
         raise ValueError(f"row {start} looks like data. Add a header row, and give --label one of its names.")
-    for line, cells in ((line, cells) for other, line, cells in rows if other == separator and line < start):
+    titles = [(line, cells) for other, line, cells in rows if other == separator and line < start]
+    for line, cells in titles:
         if len(cells) == len(header) <= 2 * sum(bool(NUMBER.fullmatch(cell)) for cell in cells) + 1:
             raise ValueError(f"row {line} looks like data, but the header is in row {start}. Put it first.")
     name, count = Counter(names).most_common(1)[0]
@@ -198,7 +199,7 @@ def _check_rows(table: pa.Table, lines: np.ndarray, header: list[str]) -> tuple[
         empty[empty] = np.all([is_blank(column) for column in table.filter(empty).columns], axis=0)
         table, lines = table.filter(~empty), lines[~empty]
     if not len(table):
-        raise ValueError("no data below the header.")
+        raise ValueError("no data below the header. Add a row for each example.")
     if (row := pc.index(table[len(header) - 1].is_null(), True).as_py()) >= 0:
         raise ValueError(
             f"row {lines[row]}, which starts {quote(table[0][row].as_py().strip())}, has no value in "

@@ -28,14 +28,19 @@ def read_csv(
     if task is not None or matching(header, None, "task"):
         task = find_column(header, task, "task")
     if label in (task, text) or (task and task == text):
-        raise ValueError("Two of --label, --task-column and --text-column name the same column.")
+        raise ValueError(
+            "Two of --label, --task-column and --text-column name the same column. Give each its own."
+        )
 
     others = [name for name in header if name not in (label, task, text)]
     is_unused = _has_no_number if predictions else _repeats_a_text
     skipped = tuple(name for name in others if text or is_unused(cells.table[name]))
     features = [name for name in others if name not in skipped]
     if not text and not features:
-        raise ValueError("the table has no column of features.")
+        raise ValueError(
+            "the table has no column of features. Add one beside the label and the task, or give "
+            "--text-column."
+        )
     if skipped and not predictions:  # whose report names them
         reason = "the text is the only input" if text else "a text that never changes is no feature"
         unused = ", ".join(map(quote, skipped[:8]))

@@ -44,7 +44,7 @@ class Dataset:
     target_scale: np.ndarray | float = 1.0
 
 
-class _IdxSource(NamedTuple):
+class IdxSource(NamedTuple):
     classes: tuple[str, ...]
     mirrors: tuple[str, ...]
     sha256: tuple[str, ...]  # of each of _FILES, unpacked
@@ -57,8 +57,8 @@ _FILES = (
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
-_SOURCES = {
-    "mnist": _IdxSource(
+IDX_SOURCES = {
+    "mnist": IdxSource(
         _DIGITS,
         (
             "https://ossci-datasets.s3.amazonaws.com/mnist/",
@@ -71,7 +71,7 @@ _SOURCES = {
             "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
         ),
     ),
-    "fashion-mnist": _IdxSource(
+    "fashion-mnist": IdxSource(
         (
             "T-shirt/top",
             "Trouser",
@@ -110,9 +110,9 @@ def load_dataset(
         if data_dir is not None:
             raise ValueError("digits needs no --data-dir. Leave it out, or choose another --dataset.")
         return _digits()
-    if name not in _SOURCES and name not in cifar.SOURCES:
+    if name not in IDX_SOURCES and name not in cifar.SOURCES:
         raise ValueError(
-            f"Unknown dataset {name!r}. Choose from digits, {', '.join([*_SOURCES, *cifar.SOURCES])}."
+            f"Unknown dataset {name!r}. Choose from digits, {', '.join([*IDX_SOURCES, *cifar.SOURCES])}."
         )
     import pooch
 
@@ -125,7 +125,7 @@ def load_dataset(
         path = cifar.download_cifar(cache, source) if folder is None else cifar.find_cifar(folder, source)
         (arrays, classes), sums = cifar.read_cifar(path, source), tuple(source.batches.values())
     else:
-        (classes, mirrors, sums), arrays = _SOURCES[name], []
+        (classes, mirrors, sums), arrays = IDX_SOURCES[name], []
         for file, sha256 in zip(_FILES, sums, strict=True):
             path = (
                 find_idx(folder, file)

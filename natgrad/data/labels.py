@@ -99,11 +99,13 @@ def encode(column: Column, *, sort_text: bool) -> tuple[np.ndarray, tuple[str, .
 
 def _refuse_thousands(numbers: dict[int, str], where: Callable[[int], str]) -> None:
     """1,000 is one only where every number has three decimals. Beside 1 or 500 it may be a thousand."""
-    for i in (i for i, text in numbers.items() if re.fullmatch(MAYBE_THOUSANDS, text.replace("−", "-"))):
-        for other in (text for text in numbers.values() if not text.endswith(numbers[i][-4:])):
+    for i, text in numbers.items():
+        if not re.fullmatch(MAYBE_THOUSANDS, text.replace("−", "-")):
+            continue
+        if other := next((other for other in numbers.values() if not other.endswith(text[-4:])), None):
             raise ValueError(
-                f"{where(i)}: {quote(numbers[i])} is ambiguous beside {quote(other)}: {numbers[i][-4]!r} may "
-                "mark decimals or thousands. Write whole numbers with digits alone."
+                f"{where(i)}: {quote(text)} is ambiguous beside {quote(other)}: {text[-4]!r} may mark "
+                "decimals or thousands. Write whole numbers with digits alone."
             )
 
 

@@ -16,14 +16,14 @@ from natgrad.model import Batch, map_rows, row_count
 # All that a chunk computes, of which the compiler keeps a part. With less, its products are too small to be
 # shared among a CPU's cores, or to fill a GPU.
 _CPU_BYTES, _ACCELERATOR_BYTES = 2**26, 2**30
-_SLICE_BYTES = 2**25
+SLICE_BYTES = 2**25  # of the inputs in host memory that go to the device at once
 
 
 def slices_for_device(batch: Batch) -> Iterator[Batch]:
     """A batch in host memory, cut so that the device never holds all of a large one."""
     n = row_count(batch)
     size = sum(x.nbytes for x in jax.tree.leaves(batch.inputs) if isinstance(x, np.ndarray))
-    step = n if size <= _SLICE_BYTES else max(1, n * _SLICE_BYTES // size)
+    step = n if size <= SLICE_BYTES else max(1, n * SLICE_BYTES // size)
     for start in range(0, n, step):
         yield batch if step == n else map_rows(lambda x, start=start: x[start : start + step], batch)  # type: ignore[misc]
 

@@ -29,7 +29,7 @@ from natgrad.model import Batch, Model, as_batch
 from natgrad.operators import Dense, Diagonal, EigenKronecker, Kronecker, Operator, Sum
 from natgrad.operators.base import SINGULAR
 from natgrad.operators.pytrees import precise
-from natgrad.operators.space import Space, as_float
+from natgrad.operators.space import Space, as_float, in_float64
 
 # An eigenvalue of nF is uncertain by a few roundings of the largest. Past this error in a variance, we warn.
 _ROUNDINGS, _VARIANCE_ERROR = 4, 0.1
@@ -80,10 +80,6 @@ def _is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((tree, jnp.add(0, 0))))
 
 
-def _in_float64(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float64) if is_float(x) else x, tree)
-
-
 def _keeping_float64(method: Callable) -> Callable:
     """Where the mean is float64, as a fit's is, but JAX's x64 is off, work in float64 and return numpy.
 
@@ -96,7 +92,7 @@ def _keeping_float64(method: Callable) -> Callable:
         if jnp.result_type(float) == np.float64 or "float64" not in map(str, dtypes) or _is_traced(self):
             return method(self, *args, **kwargs)
         with jax.enable_x64(True):
-            return jax.device_get(method(_in_float64(self), *args, **kwargs))
+            return jax.device_get(method(in_float64(self), *args, **kwargs))
 
     return wrapped
 
@@ -170,7 +166,7 @@ class Posterior:
         if _is_traced((self, loss)):
             return -self.count * loss - _complexity(self)
         with jax.enable_x64(True):
-            return -float(self.count) * float(loss) - float(_complexity(_in_float64(self)))
+            return -float(self.count) * float(loss) - float(_complexity(in_float64(self)))
 
     def fit_prior(self) -> "Posterior":
         """This posterior with the precisions that maximise the evidence while θ* stays where it is.
@@ -179,7 +175,7 @@ class Posterior:
         where each τ·‖θ* − μ‖² equals the number of its parameters that the data determine.
         """
         with jax.enable_x64(True):
-            belief = _in_float64(self)
+            belief = in_float64(self)
             tops = _largest_log_precisions(belief)
             best = scipy.optimize.minimize(
                 lambda logs: jax.device_get(_complexity_and_slopes(logs, belief)),

@@ -17,7 +17,7 @@ from natgrad.operators.blocks import diagonal_of, each_matrix
 from natgrad.operators.iterative import conjugate_gradients, relative_residual
 from natgrad.operators.kronecker import BlockDiagonal
 from natgrad.operators.pytrees import precise
-from natgrad.operators.space import Space, working_dtype
+from natgrad.operators.space import Space, in_float64, working_dtype
 
 # Of the residual, by the precision of the result. The error is up to λmax/damping times larger.
 _TOLERANCE = {"float32": 1e-9, "float64": 1e-13}
@@ -72,7 +72,7 @@ def _explicit(
     points: list, fishers: list, damping: Scalar, tolerance: float
 ) -> tuple[PyTree, dict[str, Array]]:
     """Conjugate gradients, preconditioned by the sum at the size of one term, which may be exact."""
-    points, fishers = _in_float64((points, list(map(_without_rounding, fishers))))
+    points, fishers = in_float64((points, list(map(_without_rounding, fishers))))
     if any(isinstance(term, Dense) for f in fishers for term in _terms(f)):
         fishers = [Dense(f.space, f.count, f.to_dense()) for f in fishers]
     else:
@@ -92,10 +92,6 @@ def _explicit(
     return jax.tree.map(jnp.add, mean, step), {_UNSOLVED: ~solved}
 
 
-def _in_float64(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x.astype(jnp.float64), tree)
-
-
 def _without_rounding(fisher: Operator) -> Operator:
     """F with zero for the eigenvalues that are only float32's rounding, which could outweigh the damping."""
     if isinstance(fisher, Sum):
@@ -109,7 +105,7 @@ def _resolved(matrices: Array) -> Array:
     """Each of `[groups, n, n]` is judged at a unit diagonal, so that inputs in small units are kept."""
     if matrices.ndim == 2 or matrices.dtype == jnp.float64:
         return matrices
-    eps, matrices = float(jnp.finfo(matrices.dtype).eps), _in_float64(matrices)
+    eps, matrices = float(jnp.finfo(matrices.dtype).eps), in_float64(matrices)
     scale = jnp.sqrt(diagonal_of(matrices))[:, :, None]
     safe = jnp.where(scale == 0, 1, scale)
     values, vectors = each_matrix(jnp.linalg.eigh, matrices / safe / safe.mT)

@@ -119,17 +119,17 @@ def _kind(layer: Layer, part: InverseRoot) -> str:
     return "unshared" if _positions(layer) == 1 else "shared"
 
 
-def _share(view: LayerValues, part: InverseRoot) -> Share:
-    kind, term = _kind(view.layer, part), view.layer.terms[0]
+def _share(values: LayerValues, part: InverseRoot) -> Share:
+    kind, term = _kind(values.layer, part), values.layer.terms[0]
 
     def shared(at_sites: Cotangents) -> Array:
-        white = _each(part.scaled)(jax.vmap(lambda c: view.gradients(c, (part.left, part.right)))(at_sites))
+        white = _each(part.scaled)(jax.vmap(lambda c: values.gradients(c, (part.left, part.right)))(at_sites))
         return _gram(white, white)
 
     if kind == "shared":
         return shared
-    a = view.inputs(term)
-    cotangents = jax.vmap(lambda at_sites: rotated(view.cotangents(term, at_sites), part.right))
+    a = values.inputs(term)
+    cotangents = jax.vmap(lambda at_sites: rotated(values.cotangents(term, at_sites), part.right))
 
     def lookup(at_sites: Cotangents) -> Array:
         """The gradient is zero but for the rows that were read. Positions that read the same one interact."""

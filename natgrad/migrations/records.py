@@ -1,12 +1,9 @@
 """Run records of versions 1 and 2, as those of version 3. All here works on plain JSON."""
 
-import hashlib
-import json
 from typing import Any
 
 # Both have changed their steps since version 2.
 _CHANGED_OPTIMIZERS = ("kfac", "ng")
-# A method's keywords in the order of version 2, on which the name of a default folder depends.
 _KEYWORDS = (
     *("optimizer", "penalty", "name", "rate", "strength", "emphasis", "unit_trace", "damping", "steps"),
     *("schedule", "fresh", "online", "estimator", "loss", "joint", "options", "replay", "mask_unseen"),
@@ -39,10 +36,6 @@ def same_source(stored: str | None, label: str | None) -> bool:
     return str(stored).startswith(str(label))
 
 
-def folder_digest(settings: dict[str, Any], *methods: dict[str, Any]) -> str:
-    """The end of a default folder's name, from the options that are not at their defaults.
-
-    It is that of version 2 for every method that existed then, so that the same command finds its folder.
-    """
-    ordered = [{name: method[name] for name in _KEYWORDS if name in method} | method for method in methods]
-    return hashlib.sha256(json.dumps([settings, *ordered]).encode()).hexdigest()[:6]
+def in_order_of_version_2(method: dict[str, Any]) -> dict[str, Any]:
+    """A method's keywords in the order that named its default folder, so that a command finds that again."""
+    return {name: method[name] for name in _KEYWORDS if name in method} | method

@@ -25,10 +25,9 @@ class Diagonal(Operator):
         space = Space.of(values)
         leaves = [jnp.array(leaf) for leaf in space.flatten(values)]
         negative = jnp.array([(leaf < 0).any() for leaf in leaves]).any()
-        leaves = guard(
-            leaves, {NotFinite("A Fisher's diagonal must be finite and at least 0."): ~all_finite(leaves)}
-        )
-        leaves = guard(leaves, {"A Fisher's diagonal must be finite and at least 0.": negative})
+        message = "A Fisher's diagonal must be finite and at least 0."
+        leaves = guard(leaves, {NotFinite(message): ~all_finite(leaves)})
+        leaves = guard(leaves, {message: negative})
         return cls(space, jnp.asarray(count, working_dtype(leaves)), tuple(leaves))
 
     def _matvec(self, v: Leaves) -> Leaves:

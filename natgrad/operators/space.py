@@ -86,6 +86,11 @@ def as_float(leaf: Any) -> Array:
     return jnp.asarray(leaf, working_dtype(leaf))
 
 
+def in_float64(tree: PyTree) -> PyTree:
+    """`tree` with each floating-point leaf in float64, which must be enabled."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float64) if is_float(x) else x, tree)
+
+
 def working_dtype(tree: PyTree) -> Any:
     """float64 if any leaf is, and float32 otherwise."""
     return promoted(*(jnp.result_type(x) for x in jax.tree.leaves(tree) if is_float(x)))

@@ -39,12 +39,12 @@ def test_an_entry_that_a_kill_cut_short_is_replaced(folder, kept):
     run_a_command()
 
 
-def test_the_entries_that_were_used_longest_ago_go_at_the_start(folder, monkeypatch):
+def test_the_entries_that_were_used_longest_ago_go_at_the_start(folder):
     for factor in (2, 3, 4):
         run_a_command(factor)
     read, old, written = entries = list(folder.glob("jit__lambda*-cache"))
     for entry, times in zip(entries, [(300, 50), (100, 100), (200, 200)], strict=True):
+        os.truncate(entry, 400 * 2**20)  # two fit in the limit of 1 GiB
         os.utime(entry, times)
-    monkeypatch.setattr(speed, "_MAX_BYTES", sum(p.stat().st_size for p in folder.glob("*-cache")) - 1)
     with speed.compilation_cache():
         assert read.exists() and written.exists() and not old.exists()

@@ -2,7 +2,6 @@ import jax
 import numpy as np
 import pytest
 
-from natgrad.continual.networks import pretrained
 from natgrad.continual.networks.pretrained import features, load_backbone
 from tests.tiny_backbones import TEXTS, WIDTH, tokens_of, write_backbone, write_json
 
@@ -13,22 +12,20 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_features_keep_their_order_and_are_computed_once(tmp_path, cache, monkeypatch, capsys):
-    monkeypatch.setattr(pretrained, "_SHARD", 3)
-    monkeypatch.setattr(pretrained, "_CPU_TOKENS", 24)
-    monkeypatch.setattr(pretrained, "_ACCELERATOR_TOKENS", 24)
-    weights = write_backbone(tmp_path)
-    expected = [tokens_of(weights, "bert", sentence).mean(0) for sentence in TEXTS]
-    np.testing.assert_allclose(features(load_backbone(tmp_path), TEXTS), expected, atol=1e-5)
-    assert "3 of 5 examples" in capsys.readouterr().err
+def test_features_keep_their_order_and_are_computed_once(tmp_path, cache, capsys):
+    weights, texts = write_backbone(tmp_path), TEXTS + TEXTS[1:2] * 2045  # two more than fill a file
+    expected = np.array([tokens_of(weights, "bert", sentence).mean(0) for sentence in TEXTS])
+    expected = expected[[TEXTS.index(text) for text in texts]]
+    np.testing.assert_allclose(features(load_backbone(tmp_path), texts), expected, atol=1e-5)
+    assert "2,048 of 2,050 examples" in capsys.readouterr().err
 
-    files = sorted(cache.rglob("*.npy"), key=lambda path: path.stat().st_size)
-    files[0].write_bytes(b"")
-    np.save(files[1], np.full((3, WIDTH), 7, np.float32))
+    short, long = sorted(cache.rglob("*.npy"), key=lambda path: path.stat().st_size)
+    short.write_bytes(b"")
+    np.save(long, np.full((2048, WIDTH), 7, np.float32))
     with pytest.warns(UserWarning, match="computed again"):
-        found = features(load_backbone(tmp_path), TEXTS)
+        found = features(load_backbone(tmp_path), texts)
     np.testing.assert_allclose(found[2:4], expected[2:4], atol=1e-5)
-    assert (found[[0, 1, 4]] == 7).all()
+    assert (np.delete(found, [2, 3], 0) == 7).all()
 
 
 def test_cached_features_do_not_outlive_their_weights_inputs_or_settings(tmp_path):

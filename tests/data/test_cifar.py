@@ -59,7 +59,7 @@ def test_a_damaged_or_missing_file_is_named(published, tmp_path):
 
 def test_a_download_is_checked_and_happens_once(published, tmp_path, server, monkeypatch):
     name, source = published
-    monkeypatch.setattr(cifar, "_MIRRORS", [server.url])
+    monkeypatch.setattr(cifar, "MIRRORS", [server.url])
     server.files[source.archive] = b"<html>"
     with pytest.raises(ConnectionError, match=f"wrong checksum.*--data-dir.*{source.archive}"):
         load_dataset(name)
@@ -74,7 +74,7 @@ def test_a_download_is_tried_again_and_shows_progress(
     published, tmp_path, server, monkeypatch, capsys, fault
 ):
     name, source = published
-    monkeypatch.setattr(cifar, "_MIRRORS", [server.url])
+    monkeypatch.setattr(cifar, "MIRRORS", [server.url])
     server.files[source.archive] = (tmp_path / source.archive).read_bytes()
     server.faults = [fault, fault]
     np.testing.assert_array_equal(load_dataset(name, keep_uint8=True).train_x[:2], IMAGES[:2])

@@ -1,10 +1,10 @@
 import csv
 import io
+import os
 
 import numpy as np
 import pytest
 
-from natgrad.data import csv_cells
 from natgrad.data.tables import read_table
 
 CLEAN = "width,mass,label\n1.5,-2,cat\n0.25,1200,dog\n3,4.125,cat\n"
@@ -123,11 +123,11 @@ def test_truth_values_are_one_and_zero(read):
     assert (table.features.tolist(), table.classes) == ([[1, 0], [0, 1]], ("0", "1"))
 
 
-def test_numbers_are_rounded_as_python_rounds_them_in_every_block(read, monkeypatch):
-    monkeypatch.setattr(csv_cells, "_ROW_BYTES", 256)
+def test_numbers_are_rounded_as_python_rounds_them_in_every_block(read):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, 2)) * 10.0 ** rng.integers(-300, 300, (100, 2))
-    table = read("a,b,label\n" + "".join(f"{a:+.17g},{b!r},{i % 3}\n" for i, (a, b) in enumerate(x.tolist())))
+    rows = (f"{a:+.17g},{b!r},{i % 3:<100000}\n" for i, (a, b) in enumerate(x.tolist()))  # 10 MB in all
+    table = read("a,b,label\n" + "".join(rows))
     np.testing.assert_array_equal(table.features, x, strict=True)
     np.testing.assert_array_equal(table.labels, np.arange(100) % 3)
 
@@ -205,15 +205,15 @@ def test_logits_may_be_minus_infinity_and_nothing_else(read):
             read(f"0,1,label\n{value},2,1\n", predictions=True)
 
 
-def test_a_file_over_the_limit_is_refused_unread(read, monkeypatch):
-    monkeypatch.setattr(csv_cells, "MAX_BYTES", 10)
-    with pytest.raises(ValueError, match="11 bytes is over the limit"):
-        read(b"\xff" * 11)
+def test_a_file_over_the_limit_is_refused_unread(tmp_path):
+    (path := tmp_path / "data.csv").write_bytes(b"\xff")
+    os.truncate(path, 2**29 + 1)
+    with pytest.raises(ValueError, match="536,870,913 bytes is over the limit"):
+        read_table(path)
 
 
-def test_an_endless_line_is_refused(read, monkeypatch):
-    monkeypatch.setattr(csv_cells, "_ROW_BYTES", 256)
+def test_an_endless_line_is_refused(read):
     with pytest.raises(ValueError, match="a row is over the limit"):
-        read(CLEAN + "1,2," + "cat" * 500 + "\n")
+        read(CLEAN + "1,2," + "cat" * 2**22 + "\n")
     with pytest.raises(ValueError, match="row 5 has 1,001 cells"):
         read(CLEAN + "1," * 1000 + "\n")

@@ -22,8 +22,8 @@ FILES = {
 def mirrors(monkeypatch):
     """MNIST becomes FILES, and is fetched from the addresses that a test puts in this list."""
     sums, mirrors = tuple(hashlib.sha256(content).hexdigest() for content in FILES.values()), []
-    source = datasets._SOURCES["mnist"]._replace(mirrors=mirrors, sha256=sums)
-    monkeypatch.setitem(datasets._SOURCES, "mnist", source)
+    source = datasets.IDX_SOURCES["mnist"]._replace(mirrors=mirrors, sha256=sums)
+    monkeypatch.setitem(datasets.IDX_SOURCES, "mnist", source)
     return mirrors
 
 

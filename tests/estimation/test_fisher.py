@@ -10,6 +10,7 @@ import natgrad
 from natgrad import Batch, Model
 from natgrad.likelihoods import Bernoulli, Categorical, Gaussian
 from tests import oracle
+from tests.builders import with_ballast
 
 STRUCTURES = ["dense", "implicit", "diagonal", "kfac", "ekfac"]
 LOGISTIC = Model(lambda w, x: w * x, Bernoulli())
@@ -213,10 +214,10 @@ def test_neither_batches_nor_chunks_change_a_sampled_fisher(structure):
     np.testing.assert_allclose(pieces, dense(MLP, PARAMS, Batch(X), **options), atol=1e-13)
 
 
-def test_a_large_host_batch_goes_in_slices(monkeypatch):
-    expected = dense(LOGISTIC, 0.3, Batch(X), estimator="sampled", key=KEY)
-    monkeypatch.setattr("natgrad.estimation.chunks._SLICE_BYTES", 150)
-    np.testing.assert_allclose(dense(LOGISTIC, 0.3, Batch(X), estimator="sampled", key=KEY), expected)
+def test_a_large_host_batch_goes_in_slices():
+    model, options = Model(lambda w, x: w * x[0], Bernoulli()), {"estimator": "sampled", "key": KEY}
+    sliced = dense(model, 0.3, Batch(with_ballast(X, rows_in_a_slice=4)), **options)
+    np.testing.assert_allclose(sliced, dense(LOGISTIC, 0.3, Batch(X), **options))
 
 
 @pytest.mark.slow

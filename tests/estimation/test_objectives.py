@@ -10,7 +10,7 @@ import natgrad
 from natgrad import EWC, Batch, Composite, Model
 from natgrad import likelihoods as lik
 from tests import oracle
-from tests.builders import dense, draw, layer, normal
+from tests.builders import dense, draw, layer, normal, with_ballast
 
 PARAMS = draw({"trunk": layer(2, 3), "label": layer(3, 3), "box": layer(3, 2)})
 X, KEY = np.asarray(normal(5, 2)), jax.random.key(0)
@@ -91,11 +91,12 @@ LINES = Model(lambda w, x: [x @ w, 2 * x @ w], [lik.Gaussian(), lik.Weighted(lik
 
 @pytest.mark.slow
 @pytest.mark.parametrize("structure", ["kfac", "implicit"])
-def test_each_part_is_a_mean_over_the_whole_stream(structure, monkeypatch):
-    monkeypatch.setattr("natgrad.estimation.chunks._SLICE_BYTES", 32)
-    model = Composite({"a": LINES, "b": Model(lambda w, x: x @ w, lik.Gaussian())})
+def test_each_part_is_a_mean_over_the_whole_stream(structure):
+    lines = Model(lambda w, x: LINES.apply(w, x[0]), LINES.likelihood)
+    model = Composite({"a": lines, "b": Model(lambda w, x: x @ w, lik.Gaussian())})
+    large = with_ballast(X[:4], rows_in_a_slice=2)
     stream = [
-        {"a": Batch(X[:4], None, [None, np.full(4, w)]), "b": Batch(X[3:] * (1 + w))} for w in (0.0, 1.0)
+        {"a": Batch(large, None, [None, np.full(4, w)]), "b": Batch(X[3:] * (1 + w))} for w in (0.0, 1.0)
     ]
     expected = 2 * X[:4].T @ X[:4] / 4 + 2.5 * X[3:].T @ X[3:] / 2
     np.testing.assert_allclose(

@@ -225,5 +225,5 @@ def reports_in(folder: Path) -> list[Path]:
 
 def refuse_to_replace(folder: Path) -> None:
     """Raise if `folder` holds a file with the name of one of the tables or figures."""
-    for path in reports_in(folder):
-        raise FileExistsError(f"{path} exists. Choose another --out, or pass --overwrite.")
+    if paths := reports_in(folder):
+        raise FileExistsError(f"{paths[0]} exists. Choose another --out, or pass --overwrite.")

@@ -1,5 +1,19 @@
 """The built-in strategies by name, and how the parts of a method make one strategy.
 
+A run trains one network on each task in turn. A step goes down the gradient of
+
+    −mean log p(y | x, θ)  +  λ/2 · (θ − θ*)ᵀF(θ − θ*)
+
+where θ* is the weights after the last task. `base.py` has the first term and the update, and `quadratic.py`
+the second. Each word of a method's name changes one thing, and has its formula in one file:
+
+    ewc, kfac-ewc, l2      F is the Fisher's diagonal, its Kronecker blocks, or I       ewc.py
+    si, mas                F is a diagonal from the path, or from the outputs' slopes   si.py, mas.py
+    lwf                    the second term is a KL from the network at θ*               lwf.py
+    replay, joint          the mean is over stored examples too, or over all tasks      replay.py, joint.py
+    mean, ridge, gaussian  a head in closed form predicts from the features             mean.py, ...
+    frozen                 θ stands still                                               frozen.py
+
 A new strategy is a file of this package and an entry here. Its options become keywords of `Method`, and flags
 of `natgrad run`.
 """

@@ -104,6 +104,7 @@ def class_order(entries: tuple[str, ...], classes: tuple[str, ...]) -> np.ndarra
             )
         order.append(found)
     counts = Counter(order)
-    for i in (i for i in range(len(classes)) if counts[i] != 1):
-        raise ValueError(f"--class-order has {quote(classes[i])} {counts[i]} times. List every class once.")
+    for i, name in enumerate(classes):
+        if counts[i] != 1:
+            raise ValueError(f"--class-order has {quote(name)} {counts[i]} times. List every class once.")
     return np.array(order)

@@ -43,19 +43,14 @@ def load(settings: Settings, tasks: Sequence[Task] | None, data_dir: str | Path 
             image_size=settings.image_size,
             keep_uint8=True,
         )
-    for name in (name for name in _FILE_OPTIONS if getattr(settings, name)):
-        raise ValueError(f"--{name.replace('_', '-')} is for your own examples: give them with --data.")
+    for name in _FILE_OPTIONS:
+        if getattr(settings, name):
+            raise ValueError(f"--{name.replace('_', '-')} is for your own examples: give them with --data.")
     if tasks is not None:
         return _pool(tasks, settings.regression)
     if settings.regression:
         raise ValueError(f"{settings.dataset} has classes. For --regression, give your own --data.")
     return load_dataset(settings.dataset, data_dir=data_dir, keep_uint8=True)
-
-
-def with_integer_inputs(task: Task) -> Task:
-    """`task` with inputs that nothing scales, as stored runs may have held them."""
-    train, test = ((np.asarray(x, np.int32), y) for x, y in (task.train, task.test))
-    return Task(train, test, task.name)
 
 
 def _pool(tasks: Sequence[Task], regression: bool) -> Dataset:

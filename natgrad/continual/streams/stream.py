@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from natgrad.continual.settings import Settings
+from natgrad.continual.settings import Settings, head_count
 from natgrad.continual.streams.protocol import class_order, resolve, task_sizes
 from natgrad.continual.streams.sources import Task, load
 from natgrad.continual.streams.views import TaskView, padded, rotation, shown
@@ -35,10 +35,15 @@ class Stream:
         whole_heads: Whether the head of each given task has an output for every class of the data.
     """
 
-    whole_heads = False
-
-    def __init__(self, settings: Settings, tasks: Sequence[Task] | None, data_dir: str | Path | None) -> None:
-        data = load(settings, tasks, data_dir)
+    def __init__(
+        self,
+        settings: Settings,
+        tasks: Sequence[Task] | None,
+        data_dir: str | Path | None,
+        *,
+        whole_heads: bool = False,
+    ) -> None:
+        data, self.whole_heads = load(settings, tasks, data_dir), whole_heads
         self.settings = settings = resolve(settings, data)
         self.name, self.checksum, self.classes = data.name, data.checksum, data.classes
         self.black, self.white = np.float32(data.pixel_range[0]), np.float32(data.pixel_range[1])
@@ -51,7 +56,7 @@ class Stream:
         self.owner = np.concatenate(owners) if owners else None
         self.regression, self.moves_pixels = settings.regression, settings.stream in ("permuted", "rotated")
         self.count: int = settings.tasks or 0
-        self.heads = self.count if settings.scenario == "task" else 1
+        self.heads = head_count(settings)
         self._order = class_order(settings.class_order, self.classes) if settings.class_order else None
         if self.regression:
             self.width: int = self.y.shape[1]
@@ -77,12 +82,6 @@ class Stream:
             )
         stream = copy.copy(self)
         stream.x = x
-        return stream
-
-    def with_whole_heads(self) -> "Stream":
-        """The same given tasks, with the heads that they had under version 1 of the record."""
-        stream = copy.copy(self)
-        stream.whole_heads, stream.width = True, len(self.classes)
         return stream
 
     def draw(self, seed: int) -> Tasks:

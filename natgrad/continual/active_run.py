@@ -12,12 +12,13 @@ import numpy as np
 
 from natgrad.checks import NotFiniteError
 from natgrad.continual.checkpoints import checkpoint_path, resumed, save_checkpoint, weights_path
-from natgrad.continual.measuring import Examiner, Metrics
+from natgrad.continual.measuring import Evaluator, Metrics
 from natgrad.continual.methods import steps_of
-from natgrad.continual.records import Run, environment
+from natgrad.continual.records import Run
 from natgrad.continual.strategies.base import CurrentTask, RunState, Strategy
 from natgrad.continual.streams import Stream, TaskView
 from natgrad.continual.trained import Encoding, TrainedModel, output_names
+from natgrad.environment import environment
 from natgrad.memory import require_room
 
 
@@ -79,7 +80,7 @@ class ActiveRun:
         self.strategy, self._new_optimizer, self.pool, self.shared = strategy, new_optimizer, pool, shared
         self.stream, settings = shared.stream, shared.stream.settings
         self.final, self.tasks = run.split == "test", self.stream.draw(run.seed)
-        self.examiner = Examiner(self.strategy, self.stream, self.tasks, shared.metrics)
+        self.evaluator = Evaluator(self.strategy, self.stream, self.tasks, shared.metrics)
         self.train = self.tasks.train
         if self.final and settings.refit:
             self.train = [np.append(*rows) for rows in zip(self.train, self.tasks.validation, strict=True)]
@@ -106,7 +107,7 @@ class ActiveRun:
         self.run.stored_bytes = max(self.run.stored_bytes, self.strategy.stored_bytes(self.state, task))
         if self.final and not self.run.initial:
             self.run.sizes = [len(rows) for rows in self.tasks.test]
-            self.run.initial = self.examiner.scores(self.strategy.predictor(first), self.tasks.test)
+            self.run.initial = self.evaluator.scores(self.strategy.predictor(first), self.tasks.test)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -121,7 +122,7 @@ class ActiveRun:
         rng = np.random.default_rng([self.run.seed, 1, self.done])
         key = rng.integers(2**32, size=2, dtype=np.uint32)
         values = {name: np.float32(value) for name, value in self.run.values.items()}
-        pool, view = (self.stream.x, self.stream.y), self.examiner.view
+        pool, view = (self.stream.x, self.stream.y), self.evaluator.view
         return CurrentTask(self.done, self.run.seed, self.steps, values, key, view, pool, self.train), rng
 
     def blocks(self) -> Iterator[StepBlock]:
@@ -151,7 +152,7 @@ class ActiveRun:
         elif self.run.curve and not moved:
             point = self.run.curve[-1]
         else:
-            point = self.examiner.curve_point(self.strategy.predictor(self.state))
+            point = self.evaluator.curve_point(self.strategy.predictor(self.state))
         self._note(step, loss, point, None)
 
     def finish_task(self, loss: float | None) -> None:
@@ -161,11 +162,11 @@ class ActiveRun:
             self._remember(task)
         predictor, point = self.strategy.predictor(self.state), None
         if self.final:
-            point = self.examiner.test(predictor, self.run, self.strategy.tasks_seen(task))
+            point = self.evaluator.test(predictor, self.run, self.strategy.tasks_seen(task))
         elif task.last:  # a sweep never sees the test examples
-            self.run.accuracy.append(self.examiner.scores(predictor, self.tasks.validation))
+            self.run.accuracy.append(self.evaluator.scores(predictor, self.tasks.validation))
         else:
-            self.examiner.require_finite(predictor, task.number)
+            self.evaluator.require_finite(predictor, task.number)
         names = output_names(self.stream, self.tasks)
         model = TrainedModel(self.strategy, predictor, self.tasks.view, names, self.shared.encoding)
         self._note(self.steps, loss, point, model)
