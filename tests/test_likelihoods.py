@@ -95,6 +95,7 @@ def test_the_fisher_is_the_hessian_of_the_kl(family):
     np.testing.assert_allclose(root @ root.T, hessian.reshape(z.size, z.size), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_large_sizes_and_degrees_of_freedom_keep_their_digits():
     y, z = jnp.array([0.0, 3.0, 40.0]), jnp.full(3, 1.5)
     for likelihood, limit in (
@@ -117,6 +118,7 @@ def test_a_subclass_with_another_density_inherits_nothing_that_follows_from_it()
     assert (censored.residual_loss, lik.Gaussian().residual_loss) == (None, "squared")
 
 
+@pytest.mark.slow
 def test_trials_in_the_targets_give_the_fisher_and_the_kl_of_fixed_trials():
     x, w, targets = np.array([[1.0, 2.0], [-1.0, 0.5]]), np.array([0.3, -0.2]), np.array([[2, 3], [5, 0]])
     own, fixed = (natgrad.Model(lambda w, x: x @ w, lik.Binomial(trials)) for trials in (None, 5))
@@ -131,6 +133,7 @@ def test_trials_in_the_targets_give_the_fisher_and_the_kl_of_fixed_trials():
         natgrad.fisher(own, w, (x,))
 
 
+@pytest.mark.slow
 def test_bernoulli_has_the_right_derivatives_at_a_logit_of_zero():
     def log_prob(z):
         return lik.Bernoulli().log_prob(z, jnp.array(1.0))
@@ -163,6 +166,7 @@ def test_impossible_constants_are_refused(build):
 LOGITS, KEY = np.array([[0.3, -1.0, 0.8], [0.0, -np.inf, -0.4]]), jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_smoothing_is_a_soft_target_spread_over_the_classes_that_are_not_masked():
     soft = np.array([[0.1, 0.8, 0.1], [0.85, 0, 0.15]])
     expected = (soft * np.where(soft > 0, special.log_softmax(LOGITS, -1), 0)).sum(-1)

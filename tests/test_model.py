@@ -106,6 +106,7 @@ def test_labels_that_are_all_out_of_range_give_nan_under_jit():
     assert np.isnan(jax.jit(CLASSIFIER.loss)(W, (X, np.array([3, 4]))))
 
 
+@pytest.mark.slow
 def test_what_has_no_weight_is_still_an_input_to_the_rest():
     graph = Model(lambda w, x: w * x.mean() + 0 * x, Gaussian())
     assert (

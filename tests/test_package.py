@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import natgrad
 
 ROOT = Path(natgrad.__file__).parent
@@ -55,6 +57,7 @@ def test_no_two_classes_share_a_name():
     assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
+@pytest.mark.slow
 def test_importing_loads_no_extra_and_changes_no_setting():
     script = """
 import sys, jax, optax

@@ -129,6 +129,7 @@ def test_a_mistake_gives_a_short_message_and_writes_nothing(arguments, message, 
     assert len(list(Path().iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_without_the_extra_the_command_names_it():
     script = "import sys; sys.modules['tyro'] = None; from natgrad.cli import main; sys.exit(main(['run']))"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -153,6 +154,7 @@ def test_a_lack_of_memory_gives_a_short_message(fault, monkeypatch, capsys):
     assert "out of memory" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_settings_file_takes_single_values_and_the_home_folder(tmp_path, monkeypatch):
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path / "home"))

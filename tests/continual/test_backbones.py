@@ -12,6 +12,7 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.mark.slow
 def test_features_keep_their_order_and_are_computed_once(tmp_path, cache, capsys):
     weights, texts = write_backbone(tmp_path), TEXTS + TEXTS[1:2] * 2045  # two more than fill a file
     expected = np.array([tokens_of(weights, "bert", sentence).mean(0) for sentence in TEXTS])

@@ -15,6 +15,7 @@ from tests.runs import SMALL, TASKS, go
 pytestmark = pytest.mark.float32
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*edge of its grid")
 def test_runs_side_by_side_equal_runs_one_by_one():
     method = Method("sgd", "l2", rate=0.3, strength=(0.1, 0.5, 1e12))

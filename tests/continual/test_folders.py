@@ -166,6 +166,7 @@ def test_a_run_stops_if_a_global_that_its_code_reads_has_changed(tmp_path, monke
     assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
 
 
+@pytest.mark.slow
 def test_no_other_method_joins_a_folder_under_a_network_or_a_metric_that_has_changed(tmp_path, monkeypatch):
     own = {"network": scaled_network, "metrics": {"top": lambda outputs, _: scale() * outputs.max()}}
     for name, value in own.items():
@@ -196,6 +197,7 @@ def module_with(factor):
     return module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -216,6 +218,7 @@ def test_a_function_that_runs_between_tasks_is_told_from_another_by_all_that_it_
         go([other], out=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second", ["sgd", "adam"])
 def test_a_value_that_a_metric_imports_as_it_runs_is_noticed(tmp_path, monkeypatch, second):
     def top(outputs, targets):
@@ -238,6 +241,7 @@ def test_a_users_own_table_is_not_deleted(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.slow
 def test_code_that_is_rewritten_or_keeps_a_log_is_the_same_method_while_it_computes_the_same(tmp_path):
     log = []
 
@@ -298,6 +302,7 @@ run(settings, methods, network=Net, metrics=metrics, callback=watch, out="out")
     assert "Repeating" not in resumed.stderr
 
 
+@pytest.mark.slow
 def test_overwrite_with_other_settings_names_the_runs_that_it_would_lose_and_stops(tmp_path):
     first, other = go(["sgd", "adam", "sgd+l2"], out=tmp_path), dataclasses.replace(SMALL, batch_size=8)
     with pytest.raises(FileExistsError, match=r"runs of adam, sgd\+l2.*batch_size was 16"):
@@ -327,6 +332,7 @@ def test_tables_never_outlive_their_record(tmp_path, options):
     assert (tmp_path / "notes.md").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.free_promotion  # in optax.noisy_sgd
 def test_an_object_that_changes_as_it_runs_and_an_optimizer_with_a_key_both_resume(tmp_path):
     class Noisy:
@@ -350,6 +356,7 @@ def as_from_other_software(folder, *, loss_factor):
     path.write_text(json.dumps(content))
 
 
+@pytest.mark.slow
 def test_after_an_upgrade_runs_join_those_that_can_be_repeated(tmp_path):
     (first,) = go(["sgd"], out=tmp_path).runs
     as_from_other_software(tmp_path, loss_factor=1)
@@ -371,6 +378,7 @@ def test_an_upgrade_hides_no_change_of_the_network_or_a_metric(tmp_path, monkeyp
         go([second], out=tmp_path, **own)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*edge of its grid")
 def test_the_call_that_began_outdated_runs_finishes_its_sweep_and_its_seeds(tmp_path):
     def interrupt(event):
@@ -389,6 +397,7 @@ def test_the_call_that_began_outdated_runs_finishes_its_sweep_and_its_seeds(tmp_
     assert numbers(record) == numbers(go([method], seeds=2)) and record.outdated == ["sgd"]
 
 
+@pytest.mark.slow
 def test_runs_that_cannot_be_repeated_are_marked_and_none_joins_them(tmp_path):
     go(["sgd"], out=tmp_path)
     as_from_other_software(tmp_path, loss_factor=1.01)

@@ -147,6 +147,7 @@ def test_a_network_that_the_runner_cannot_use_is_refused_with_the_way_out():
             go([method], network=lambda _, made=made: made)
 
 
+@pytest.mark.slow
 def test_the_fisher_of_a_task_uses_its_own_head_and_classes_alone():
     settings = Settings(scenario="task", tasks=2)
     learner = Learner(
@@ -232,6 +233,7 @@ def test_lora_equals_the_merged_weights_and_has_kronecker_blocks(library):
     assert len(fisher.blocks) == 1 + 2 * len(changes)
 
 
+@pytest.mark.slow
 def test_a_frozen_layer_stands_still_and_is_not_stored_twice():
     settings = dataclasses.replace(SMALL, hidden=5, freeze="Dense_0")
     record, found = models(["sgd+l2"], settings, network=None)
@@ -266,6 +268,7 @@ def test_a_backbone_reads_raw_text_in_the_saved_model(options, tmp_path, monkeyp
         load_model(out)
 
 
+@pytest.mark.slow
 def test_uint8_images_reach_any_network_as_fractions_and_other_integers_unscaled():
     images, labels = np.random.default_rng(0).integers(256, size=(30, 2, 2)), np.arange(30) % 2
 

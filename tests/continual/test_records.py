@@ -124,6 +124,7 @@ def mutate(content, rng):
         del content[key]
 
 
+@pytest.mark.slow
 def test_a_mutated_record_is_refused_in_one_line_or_still_makes_a_table(tmp_path):
     rng, path, refused = random.Random(0), tmp_path / "record.json", 0
     for _ in range(300):

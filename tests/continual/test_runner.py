@@ -73,6 +73,7 @@ def test_a_linear_model_under_the_squared_loss_ends_at_the_least_squares_fit_of_
     assert result.loss[-1] == pytest.approx(loss, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_emphasis_multiplies_the_strength_of_the_layers_that_it_names(tmp_path):
     options = {"settings": dataclasses.replace(SMALL, hidden=(5,)), "network": None}
     methods = [
@@ -87,6 +88,7 @@ def test_an_emphasis_multiplies_the_strength_of_the_layers_that_it_names(tmp_pat
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_unit_trace_makes_a_penalty_blind_to_the_scale_of_each_fisher():
     def constant(values):
         values = itertools.cycle(values)
@@ -181,6 +183,7 @@ def test_a_run_that_cannot_fit_is_refused_from_its_shapes(size, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_zero_strength_is_plain_training_and_a_diverged_run_stops_no_other():
     wild = Method("sgd", "l2", strength=1e12)
     record = go([wild, Method("sgd", "ewc", strength=0), "sgd"])
@@ -246,6 +249,7 @@ def test_a_fisher_that_overflows_is_a_divergence():
     assert (result.status, len(result.accuracy)) == ("diverged", 2)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_applies_the_penalty_gets_it_and_the_batch_and_no_gradient_of_it():
     def proximal(rate):
         return optax.chain(optax.sgd(rate), natgrad.proximal(rate))
@@ -298,6 +302,7 @@ def test_skipped_steps_are_reported_and_too_many_are_a_divergence():
     assert [(each.status, each.skipped) for each in record.runs] == [("finished", 3), ("diverged", 5)]
 
 
+@pytest.mark.slow
 def test_metrics_transfer_and_a_callback_follow_their_definitions(tmp_path):
     def margin(outputs, targets):
         return outputs[np.arange(len(targets)), targets].mean()

@@ -55,6 +55,7 @@ def split_tasks():
 SPLIT, CLASS = split_tasks(), dataclasses.replace(SMALL, scenario="class")
 
 
+@pytest.mark.slow
 def test_masked_classes_take_no_part_in_the_loss_the_fisher_or_the_predictions(tmp_path):
     method = Method("sgd", "ewc", rate=0.3, strength=2, mask_unseen=True)
     found = models([method], CLASS, tasks=SPLIT, out=tmp_path)[1][method.name]
@@ -76,6 +77,7 @@ def test_masked_classes_take_no_part_in_the_loss_the_fisher_or_the_predictions(t
     )
 
 
+@pytest.mark.slow
 def test_only_replay_masks_by_default():
     methods = [Method("sgd"), dataclasses.replace(Method("sgd", name="replay"), replay=5)]
     found = models(methods, CLASS, tasks=SPLIT)[1]
@@ -85,6 +87,7 @@ def test_only_replay_masks_by_default():
         Method("adam", joint=True, mask_unseen=True)
 
 
+@pytest.mark.slow
 def test_a_users_strategy_can_make_masking_its_default():
     class Masking(Strategy):
         masks_unseen = True
@@ -241,6 +244,7 @@ def test_each_task_has_its_own_ridge_fit_in_a_regression_that_is_scored_by_r_squ
         assert result.metrics["rmse"][-1][task] == pytest.approx(np.mean((fit - truth) ** 2) ** 0.5, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_classes_that_share_an_output_keep_their_own_means():
     settings = dataclasses.replace(SMALL, stream="split")
     means = {}
@@ -283,6 +287,7 @@ def test_features_learn_through_their_tasks_classes_under_their_own_fisher():
     )
 
 
+@pytest.mark.slow
 def test_under_an_exact_head_the_penalty_is_the_fisher_of_the_whitened_features():
     rng, found = np.random.default_rng(0), []
     x = rng.normal(size=(25_000, 4)) * [1, 2, 0.5, 0.2]
@@ -325,6 +330,7 @@ def test_the_drift_map_finds_an_affine_map_and_its_noise_and_leaves_unseen_direc
     np.testing.assert_allclose(noise, np.diag([0, 0.25, 0]), atol=0.01)
 
 
+@pytest.mark.slow
 def test_transported_sums_are_those_of_all_the_data_under_the_last_features_if_these_drift_linearly(tmp_path):
     start = {"u": np.eye(4, dtype="f"), "v": np.random.default_rng(0).normal(size=(4, 6)).astype("f")}
     options = {"network": lambda _: Network(lambda *_: start, lambda p, x: x @ p["u"] @ p["v"])}

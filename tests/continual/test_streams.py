@@ -40,6 +40,7 @@ def test_training_validation_and_test_rows_are_disjoint_and_complete():
     assert len(np.concatenate(tasks.validation)) == pytest.approx(stream.first_test_row / 4, abs=5)
 
 
+@pytest.mark.slow
 def test_every_task_is_permuted_in_its_own_way_after_padding():
     stream = stream_of(tasks=3, pad=1, scenario="class")
     tasks, rows = stream.draw(0), np.array([5, 5, 5])

@@ -50,6 +50,7 @@ def test_a_saved_model_takes_raw_rows_and_gives_the_users_labels_and_units_witho
     assert not list(tmp_path.glob("kind/weights/*"))
 
 
+@pytest.mark.slow
 def test_a_penalty_of_version_1_on_a_sliced_weight_is_carried_into_its_new_block(tmp_path, monkeypatch):
     out = shutil.copytree(FORMATS / "sliced-1", tmp_path / "run")
     options = {"tasks": sliced.TASKS, "network": sliced.network, "out": out, "progress": False}
@@ -87,6 +88,7 @@ def test_a_penalty_of_version_1_on_a_sliced_weight_is_carried_into_its_new_block
     assert result.loss[2] == pytest.approx(np.mean(losses), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_program_of_version_1_keeps_its_wide_heads_its_bytes_and_its_closure(tmp_path):
     out = shutil.copytree(FORMATS / "wide-1", tmp_path / "run")
     options = {"tasks": wide.TASKS, "network": wide.network, "out": out, "progress": False}

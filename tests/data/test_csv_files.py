@@ -123,6 +123,7 @@ def test_truth_values_are_one_and_zero(read):
     assert (table.features.tolist(), table.classes) == ([[1, 0], [0, 1]], ("0", "1"))
 
 
+@pytest.mark.slow
 def test_numbers_are_rounded_as_python_rounds_them_in_every_block(read):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, 2)) * 10.0 ** rng.integers(-300, 300, (100, 2))
@@ -212,6 +213,7 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
         read_table(path)
 
 
+@pytest.mark.slow
 def test_an_endless_line_is_refused(read):
     with pytest.raises(ValueError, match="a row is over the limit"):
         read(CLEAN + "1,2," + "cat" * 2**22 + "\n")

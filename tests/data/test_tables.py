@@ -37,6 +37,7 @@ SAMPLES = {  # name: the bytes to damage, and what wraps them afterwards
 PATCHES = st.binary(max_size=3) | st.sampled_from([b'"', b";", b"\n", b"(", b"O", b"1e999", b"\xff" * 4])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", SAMPLES)
 @settings(max_examples=60, derandomize=True, database=None, deadline=None)

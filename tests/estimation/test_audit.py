@@ -56,15 +56,18 @@ def test_coupled_rows_are_exact_whole_and_otherwise_refused_by_leaf(apply, batch
         assert_refused(apply, PARAMS, batch, r"gradient of params\['W'\] changes", structure=structure)
 
 
+@pytest.mark.slow
 def test_a_layer_that_starts_at_zero_hides_nothing():
     assert_refused(graph, PARAMS | {"W": jnp.zeros((2, 2))}, Batch(X, context=EDGES))
 
 
+@pytest.mark.slow
 def test_a_cap_that_only_a_later_batch_reaches_is_seen():
     assert_exact(capped, PARAMS, Batch(X[:6]), "diagonal")
     assert_refused(capped, PARAMS, [Batch(X[:6]), Batch(X)], "the outputs change")
 
 
+@pytest.mark.slow
 def test_a_compiled_optimizer_takes_rows_that_are_gathered_as_one_batch():
     model, batch = Model(neighbours, Gaussian()), Batch(X[:8])
     tx = optax.chain(natgrad.scale_by_fisher(model, batch, structure="dense", damping=0.1))
@@ -73,6 +76,7 @@ def test_a_compiled_optimizer_takes_rows_that_are_gathered_as_one_batch():
     oracle.assert_close(oracle.flatten(update), np.linalg.solve(damped, oracle.flatten(PARAMS)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["diagonal", "dense"])
 def test_batchnorm_in_batches_of_one_row_is_refused(structure):
     stream = [Batch(X[i : i + 1]) for i in range(3)]
@@ -83,6 +87,7 @@ def test_a_model_that_is_written_for_one_row_takes_batches_of_one():
     assert_exact(lambda p, x: (x.reshape(2) @ p["W"])[None], PARAMS, Batch(X[:1]), "diagonal")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "apply",
     [
@@ -110,6 +115,7 @@ def ragged(p, x):
     return jax.lax.ragged_dot(x[order], jnp.stack([p["W"], p["V"]]), sizes)[jnp.argsort(order)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("apply", "twin"),
     [(accumulated, None), (ragged, lambda p, x: jnp.where(x[:, :1] > 0, x @ p["V"], x @ p["W"]))],
@@ -176,6 +182,7 @@ def test_a_coupling_near_rounding_is_seen():
     assert_refused(lambda w, x: (x + 1e-4 * jnp.roll(x, 1, 0)) @ w, np.ones(2), Batch(X))
 
 
+@pytest.mark.slow
 def test_a_key_that_draws_nothing_for_each_row_stays_whole():
     def apply(w, x, keys):
         return (x * jax.random.bernoulli(keys[0], 1.0, x.shape) * jax.random.normal(keys[1], (1, 2))) @ w

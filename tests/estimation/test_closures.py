@@ -26,6 +26,7 @@ def test_explain_sees_the_head_in_use():
         assert natgrad.explain(model, [W, W], BATCH)[f"[{task}]"].block == "kronecker"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [float, lambda x: np.full(2, x), lambda x: jnp.full(2, x)])
 def test_a_number_or_an_array_that_is_replaced(kind):
     model = Model(lambda w, x: jnp.mean(gain) * x @ w, Gaussian())
@@ -51,6 +52,7 @@ def test_a_value_that_only_a_derivative_rule_reads():
         assert natgrad.fisher(model, W, BATCH).trace() == gain**2
 
 
+@pytest.mark.slow
 def test_a_surrogate_gradient_for_relu():
     surrogate = jax.custom_jvp(jax.nn.relu)
     surrogate.defjvps(lambda tangent, *_: gain * tangent)
@@ -70,6 +72,7 @@ def test_an_attribute_that_a_method_reads():
         assert natgrad.fisher(model, W, BATCH).trace() == network.gain**2
 
 
+@pytest.mark.slow
 def test_a_matrix_that_is_replaced_by_its_transpose():
     matrix = np.triu(np.ones((3, 3)))
     model = Model(lambda w, x: x @ mixing @ w, Gaussian())

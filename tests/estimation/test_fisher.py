@@ -86,6 +86,7 @@ def test_padding_contributes_nothing(structure):
     assert dense(model, np.zeros(1), stream, structure=structure).item() == pytest.approx(0.625)
 
 
+@pytest.mark.slow
 def test_kfac_with_token_weights_is_exact_for_a_linear_gaussian_model():
     x, weights = RNG.normal(size=(3, 4, 2)), np.array([[1, 2, 0, 0], [0.5, 1, 1, 3], [0, 0, 0, 0]])
     expected = np.kron(np.einsum("bt,bti,btj->ij", weights, x, x) / weights.sum(), np.eye(2))
@@ -106,6 +107,7 @@ def test_a_masked_class_has_no_information():
     np.testing.assert_allclose(actual, [[0.25, -0.25, 0], [-0.25, 0.25, 0], [0, 0, 0]], atol=1e-15)
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 def test_saturation():
     assert np.isfinite(dense(Model(jnp.multiply, Categorical()), 1.0, Batch(np.array([[200.0, 0]])))).all()
@@ -136,6 +138,7 @@ def test_a_model_that_squeezes_its_outputs():
     assert dense(model, np.ones((1, 1)), Batch(np.array([[1.0], [3]]))).item() == pytest.approx(5)
 
 
+@pytest.mark.slow
 def test_dropout_gives_each_row_its_own_mask_whatever_the_chunks():
     model = Model(lambda w, x, key: (x * jax.random.bernoulli(key, 0.5, x.shape) * 2) @ w, Gaussian())
     batch = Batch(np.ones((4000, 3)), context=KEY)
@@ -144,6 +147,7 @@ def test_dropout_gives_each_row_its_own_mask_whatever_the_chunks():
     np.testing.assert_allclose(whole, chunked)
 
 
+@pytest.mark.slow
 def test_odd_leaves():
     params = {"w": np.ones((1, 1)), "unused": np.ones(2), "steps": np.int32(3), "none": None}
     model = Model(lambda p, x: p["steps"] * x @ p["w"], Gaussian())
@@ -155,6 +159,7 @@ def test_odd_leaves():
         natgrad.fisher(model, params | {"act": jnp.tanh}, Batch(np.ones((2, 1))))
 
 
+@pytest.mark.slow
 def test_a_huge_side_goes_diagonal():
     model, w, batch = Model(lambda w, x: x @ w, Categorical()), np.zeros((8, 50_257)), Batch(np.ones((2, 8)))
     fisher = natgrad.fisher(model, w, batch, structure="kfac", estimator="sampled", key=KEY)
@@ -214,6 +219,7 @@ def test_neither_batches_nor_chunks_change_a_sampled_fisher(structure):
     np.testing.assert_allclose(pieces, dense(MLP, PARAMS, Batch(X), **options), atol=1e-13)
 
 
+@pytest.mark.slow
 def test_a_large_host_batch_goes_in_slices():
     model, options = Model(lambda w, x: w * x[0], Bernoulli()), {"estimator": "sampled", "key": KEY}
     sliced = dense(model, 0.3, Batch(with_ballast(X, rows_in_a_slice=4)), **options)
@@ -262,6 +268,7 @@ def test_a_wrong_request_names_the_way_out(data, options, message):
         natgrad.fisher(MLP, PARAMS, data, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.float32
 def test_batchnorm_is_caught_in_bfloat16_where_many_positions_hide_it():
     def apply(w, x):

@@ -79,6 +79,7 @@ def test_kfac_is_one_operator_that_ewc_can_consolidate_and_save(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_kfac_of_heads_on_one_example_is_the_fisher_within_each_layer():
     batch = Batch(X[:1])
     names = oracle.per_entry(PARAMS, [path[0].key for path, _ in jax.tree.leaves_with_path(PARAMS)])
@@ -104,6 +105,7 @@ def test_each_part_is_a_mean_over_the_whole_stream(structure):
     )
 
 
+@pytest.mark.slow
 def test_a_part_with_no_weight_adds_nothing_and_the_empirical_fisher_is_weighted_once():
     w, y = np.ones(2), X[:, 0]
     batch = Batch(X, [np.full(5, np.nan), y], [np.zeros(5), None])

@@ -19,6 +19,7 @@ def test_a_lookup_sums_its_rows_in_float32():
     np.testing.assert_allclose(F.matvec(TABLE), [[1], [0]], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", [jnp.positive, jax.nn.relu])
 def test_a_float16_product_has_the_range_of_float32(activation):
     model, batch = (
@@ -59,6 +60,7 @@ def in_a_scatter(w, ids):
     return jax.vmap(lambda i: jax.ops.segment_sum(w[i], i, 1))(ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apply", [in_a_scan, in_a_branch, in_a_custom_rule, in_a_scatter])
 def test_a_gradient_sums_its_positions_in_float32(apply):
     F = natgrad.fisher(Model(apply, Gaussian()), jnp.ones(2, jnp.bfloat16), Batch(ONE_ID))
@@ -85,6 +87,7 @@ def test_bfloat16_sums_in_float32(structure):
     assert (fisher.count, fisher.trace(), fisher.trace().dtype) == (1000, 1, jnp.float32)
 
 
+@pytest.mark.slow
 def test_a_bfloat16_scale_sums_its_positions_in_float32():
     ones = jnp.ones((2, 1000), jnp.bfloat16)
     model = Model(lambda s, x: (s * x).sum(1, dtype=jnp.float32), Gaussian())

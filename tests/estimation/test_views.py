@@ -78,6 +78,7 @@ def test_a_split_weight_keeps_what_couples_its_parts():
     oracle.assert_close(natgrad.fisher(*arguments, structure="kfac").to_dense(), oracle.fisher(*arguments))
 
 
+@pytest.mark.slow
 def test_ekfac_of_a_masked_weight_has_the_true_trace_and_zeros():
     case = plain(lambda w, x, mask: jnp.tanh(x @ (w * mask)), (4, 4), normal(9, 4), context=MASK > 0)
     arguments = (case.model, case.params, case.batch)

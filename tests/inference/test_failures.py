@@ -45,6 +45,7 @@ def test_separation_is_named_and_has_no_errors(likelihood, x, y, start):
     assert np.isnan(fit.standard_errors).all() and np.isnan(fit.sandwich_errors).all()
 
 
+@pytest.mark.slow
 def test_separation_agrees_with_a_linear_program():
     verdicts = []
     for seed in range(30):
@@ -75,6 +76,7 @@ def test_collinear_columns_are_named_and_the_others_keep_their_errors(likelihood
     close(fit.log_likelihood, full.log_likelihood)
 
 
+@pytest.mark.slow
 def test_a_stationary_point_that_is_no_maximum_and_a_short_run_are_flagged():
     circle = Model(lambda t, x: x * jnp.array([jnp.cos(t), jnp.sin(t)]), Gaussian())
     with pytest.warns(RuntimeWarning, match="saddle"):
@@ -152,6 +154,7 @@ def dose_response(slope):
     return x, hill([1, 4, 0.8, slope], x) + 0.05 * np.random.default_rng(0).normal(size=30)
 
 
+@pytest.mark.slow
 def test_a_hessian_that_is_nan_costs_only_the_sandwich():
     x, y = dose_response(1.4)
     fit = fisher_scoring(Model(hill, Gaussian()), np.array([0, 3, 1, 1.5]), (x, y), dispersion="pearson")

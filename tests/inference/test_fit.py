@@ -46,6 +46,7 @@ def agree(fit, theirs):
     close([fit.log_likelihood, fit.aic, fit.dispersion], [theirs.llf, theirs.aic, theirs.scale])
 
 
+@pytest.mark.slow
 def test_trials_for_each_row():
     fit, theirs = glm(Binomial(), DOSE, OUTCOMES), sm.GLM(OUTCOMES, DOSE, sm.families.Binomial()).fit(**EXACT)
     agree(fit, theirs)

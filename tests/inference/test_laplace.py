@@ -40,6 +40,7 @@ def test_it_is_exact_for_bayesian_linear_regression():
     assert belief.log_evidence(LINEAR.loss(belief.mean, (X, Y))) == pytest.approx(evidence(2.0), rel=1e-12)
 
 
+@pytest.mark.slow
 def test_refitting_under_the_fitted_prior_reaches_the_best_evidence():
     tau = 100.0
     for _ in range(6):
@@ -229,6 +230,7 @@ def test_in_float32_the_variances_are_right_or_it_warns(structure):
     assert warned[0] and not any(warned[-5:])
 
 
+@pytest.mark.slow
 def test_the_penalty_makes_learning_in_two_parts_equal_learning_at_once():
     penalty = regression(2.0, X[:12], Y[:12]).to_ewc(count=8)
     gradient = jax.grad(lambda w: LINEAR.loss(w, (X[12:], Y[12:])) + penalty(w))(regression(2.0).mean)
@@ -268,6 +270,7 @@ def test_predictions_read_what_the_model_closes_over_at_each_call():
         np.testing.assert_allclose(standard_normal(3).predict(model, X)[1], gain**2 * (X**2).sum(1))
 
 
+@pytest.mark.slow
 def test_misuse_is_named():
     ones = Diagonal.of(np.ones(3))
     with pytest.raises(TypeError, match="dense"):

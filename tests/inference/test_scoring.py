@@ -239,6 +239,7 @@ def test_a_second_fit_does_not_compile(caplog):
     assert "Compiling" not in caplog.text
 
 
+@pytest.mark.slow
 def test_fits_and_predictions_read_what_the_model_closes_over_at_each_call():
     _, x, y = regression()
     model, fits = Model(lambda w, x: x @ w + offset, Gaussian(1.0)), []

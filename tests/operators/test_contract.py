@@ -57,6 +57,7 @@ def test_a_singular_solve_raises(structure):
         small.fisher(structure).solve(V, 0.0)  # shifting every logit changes nothing
 
 
+@pytest.mark.slow
 def test_the_quadratic_form_has_derivatives_in_the_operator_and_a_hessian():
     fisher = small.fisher("kfac")
     assert jax.grad(lambda c: (c * fisher).quadratic(V))(2.0) == pytest.approx(fisher.quadratic(V))
@@ -93,6 +94,7 @@ def test_counts_add_and_do_not_scale():
     assert (3.0 * sum([small.fisher("kfac"), small.fisher("dense")])).count == 24
 
 
+@pytest.mark.slow
 def test_a_sum_stays_known_as_one(tmp_path):
     F = small.fisher("kfac")
     natgrad.save(tmp_path / "F", F.merge(F))
