@@ -82,7 +82,7 @@ def _flag(option: Any) -> Any:
     """The type of a strategy's flag. Left out, it is None, and each method keeps its own value."""
     kind = get_args(option.kind)[0] if get_origin(option.kind) is Annotated else option.kind
     default = "" if "Default: " in option.help else f" Default: {option.default}."
-    return Described[Annotated[kind | None, tyro.conf.arg(help=option.help + default)]]
+    return Described[Annotated[kind | None, tyro.conf.arg(help=option.help + default)]]  # type: ignore
 
 
 def _hyperparameter_flag(name: str) -> Any:
