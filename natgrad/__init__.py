@@ -7,6 +7,7 @@ from natgrad.ewc import EWC
 from natgrad.inference import fisher_scoring, fit_temperature, posterior
 from natgrad.inference.influence import influence, self_influence
 from natgrad.inference.merging import merge
+from natgrad.inference.standard_errors import standard_errors
 from natgrad.migrations.states import upgrade_state
 from natgrad.model import Batch, Composite, Model, kl
 from natgrad.optimizer.kfac import kfac
@@ -40,5 +41,6 @@ __all__ = [
     "save",
     "scale_by_fisher",
     "self_influence",
+    "standard_errors",
     "upgrade_state",
 ]

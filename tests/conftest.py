@@ -40,7 +40,7 @@ jax.config.update("jax_enable_x64", True)
 # The library may not promote ranks or dtypes silently. A user's model may, and optax's Adam does.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-models._call = free_promotion()(models._call)
+models.call_apply = free_promotion()(models.call_apply)
 optax.tree.bias_correction = free_promotion()(optax.tree.bias_correction)
 
 

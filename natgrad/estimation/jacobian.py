@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from natgrad.estimation.estimators import cotangents, output_product, transposed_root, with_root
+from natgrad.checks import is_float
+from natgrad.estimation.estimators import output_product, transposed_root, with_root
 from natgrad.estimation.in_step import TracedPart
-from natgrad.model import Batch, information_weights, row_count, total_weight, zero_masked
+from natgrad.model import Batch, information_weights, total_weight, zero_masked
 from natgrad.operators.space import Leaves, working_dtype
 from natgrad.tracing.derivatives import linearize
 
@@ -26,12 +27,6 @@ class Jacobian:
         self.outputs, self._push = linearize(self._function, self._floats)
         self._weights = information_weights(self.likelihood, self.outputs, batch)
         self._count = divisor(batch, self.dtype)
-
-    def after(self, step: Leaves) -> Array:
-        """The model's own outputs at θ + step, where that sum is rounded to the parameters' types."""
-        dtypes = self._examples.dtypes
-        moved = {i: (x.astype(step[i].dtype) + step[i]).astype(dtypes[i]) for i, x in self._floats.items()}
-        return self._function({i: moved[i].astype(x.dtype) for i, x in self._floats.items()})
 
     def push(self, v: Leaves) -> Array:
         """J·v."""
@@ -53,16 +48,14 @@ class Jacobian:
         ]
 
 
-def root_rows(part: TracedPart) -> Array:
-    """R as a matrix, with a row for each example and column of S."""
-    examples, batch = part.examples, part.rows
-    rows = jnp.arange(row_count(batch), dtype=jnp.int32)
-    outputs, pull, _ = examples.backward([], batch, rows)
-    cotangent, passes = cotangents("exact", part.model.likelihood, outputs, batch, rows, None)
-    root = examples.mapped(
-        lambda i: examples.gradient_rows(pull(cotangent(i)).gradients, len(rows)), jnp.arange(passes)
-    )
-    return root.reshape(-1, examples.space.size) / jnp.sqrt(divisor(batch, root.dtype))
+def outputs_after(part: TracedPart, step: Leaves) -> Array:
+    """The part's outputs at θ + step, where that sum is rounded to the parameters' types."""
+    examples = part.examples
+    leaves = [
+        (x.astype(dx.dtype) + dx).astype(dtype).astype(x.dtype) if is_float(x) else x
+        for x, dx, dtype in zip(examples.leaves, step, examples.dtypes, strict=True)
+    ]
+    return examples.outputs_of(part.model, leaves, part.batch)
 
 
 def divisor(batch: Batch, dtype: jnp.dtype) -> Array:

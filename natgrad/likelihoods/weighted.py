@@ -1,6 +1,7 @@
 """A likelihood that counts more or less than the others in a loss."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from jax import Array
@@ -60,6 +61,10 @@ class Weighted(Likelihood):
     @property
     def is_tempered(self) -> bool:
         return True
+
+    @property
+    def residual_loss(self) -> Literal["squared", "absolute"] | None:
+        return self.likelihood.residual_loss
 
     def provides(self, method: str) -> bool:
         return super().provides(method) and self.likelihood.provides(method)

@@ -16,8 +16,9 @@ from jax import Array
 from natgrad.checks import PyTree, is_key
 from natgrad.files import from_numpy
 from natgrad.optimizer.kfac import KfacState
-from natgrad.optimizer.natural_gradient import NaturalGradientState
+from natgrad.optimizer.least_squares import LeastSquaresState
 from natgrad.optimizer.preconditioner import PreconditionerState
+from natgrad.optimizer.updates import NaturalGradientState
 from natgrad.sharding import placed_like
 
 State = KfacState | NaturalGradientState
@@ -204,7 +205,7 @@ def _direction(curvature: list[Array], like: Any, damping: Array) -> Any:
 
     They do where a weight is sliced, stacked or scaled, to which version 1 gave no Kronecker block.
     """
-    if not like:
+    if isinstance(like, LeastSquaresState):
         return like
     kronecker = isinstance(like, PreconditionerState)
     spectra, inverses = ((), like.inverse.factors) if kronecker else (like.spectra, like.penalty_spectra)

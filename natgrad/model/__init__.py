@@ -16,7 +16,7 @@ from natgrad.model.batches import (
     zero_masked,
 )
 from natgrad.model.models import Composite, Model, Objective, as_data, data_faults, kl, output_loss
-from natgrad.model.parts import Part, parts_of, rebuilt
+from natgrad.model.parts import Part, is_least_squares, parts_of, rebuilt
 
 __all__ = [
     "Batch",
@@ -31,6 +31,7 @@ __all__ = [
     "data_faults",
     "expand",
     "information_weights",
+    "is_least_squares",
     "kl",
     "map_rows",
     "masked",

@@ -77,6 +77,14 @@ class Model:
         """The loss and `apply`'s `aux` (None without `has_aux`), for `jax.grad(..., has_aux=True)`."""
         return _loss_and_aux(self, params, batch)
 
+    def rms_residual(self, params: PyTree, batch: Batch | tuple) -> Any:
+        """The root mean square of outputs − targets, under the weights; one for each likelihood.
+
+        It shows the progress of a close fit, which the constant in `loss` hides.
+        """
+        heads, _ = _evaluated(self, params, as_data(self, batch))
+        return heads_of(self)[1].unflatten(guard(list(map(_rms_residual, heads)), _faults(heads)))
+
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
@@ -112,6 +120,11 @@ class Composite:
     def loss_and_aux(self, params: PyTree, batch: Data) -> tuple[Array, dict[str, Any]]:
         """The loss, and each term's `aux`."""
         return _loss_and_aux(self, params, batch)
+
+    def rms_residual(self, params: PyTree, batch: Data) -> dict[str, Any]:
+        """Each term's root mean square of outputs − targets."""
+        batches = as_data(self, batch)
+        return {name: term.rms_residual(params, batches[name]) for name, term in self.terms.items()}
 
 
 Objective = Model | Composite
@@ -195,6 +208,20 @@ def _loss_and_aux(model: Objective, params: PyTree, batch: Data) -> tuple[Array,
     return loss, aux
 
 
+def _rms_residual(head: _Evaluated) -> Array:
+    name, likelihood, outputs, batch = head
+    if batch.targets is None or likelihood.output_units != "targets":
+        raise ValueError(
+            f"A residual needs targets{name}, and outputs in their units, as Gaussian's are. For any other "
+            "likelihood, read `loss`."
+        )
+    data_faults(likelihood, outputs, batch, name)  # raises before a wrong shape can broadcast
+    squares = (outputs - jnp.asarray(batch.targets, outputs.dtype)) ** 2
+    return jnp.sqrt(
+        weighted_mean(squares, batch.weights) / weighted_mean(jnp.ones_like(squares), batch.weights)
+    )
+
+
 def data_faults(likelihood: Likelihood, outputs: Array, batch: Batch, part: str = "") -> dict[str, Any]:
     """Raise for wrong shapes, and return the faults of value for `guard`. `part` names the likelihood."""
     name, faults = type(likelihood).__name__, {}
@@ -271,7 +298,7 @@ def _constant_unless(counts: Array, params: PyTree) -> PyTree:
     return params if known(counts) else jax.tree.map(gated, params)
 
 
-def _call(model: Model, params: PyTree, batch: Batch) -> Any:
+def call_apply(model: Model, params: PyTree, batch: Batch) -> Any:
     """The one place where the user's function runs."""
     context = context_of(batch)
     return model.apply(params, batch.inputs, *(() if context is None else (context,)))
@@ -279,7 +306,7 @@ def _call(model: Model, params: PyTree, batch: Batch) -> Any:
 
 def _applied(model: Model, params: PyTree, batch: Batch) -> tuple[list[Array], Any]:
     """The outputs for each likelihood, checked, and the `aux`."""
-    result, aux = _call(model, params, batch), None
+    result, aux = call_apply(model, params, batch), None
     if model.has_aux:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(

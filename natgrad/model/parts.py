@@ -30,6 +30,11 @@ def parts_of(model: Objective, data: Any, name: str = "") -> list[Part]:
     return [Part(name + path, Model(_Head(model, i), lik), batch) for i, ((path, lik), batch) in pairs]
 
 
+def is_least_squares(model: Objective, data: Any) -> bool:
+    """Whether the loss is a sum of squared residuals, but for a constant."""
+    return all(part.model.likelihood.residual_loss == "squared" for part in parts_of(model, data))
+
+
 def rebuilt(
     model: Objective, data: Any, change: Callable[[Model, Batch], tuple[Model, Batch]]
 ) -> tuple[Any, Any]:

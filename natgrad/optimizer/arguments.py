@@ -52,6 +52,11 @@ class Hyperparameters(NamedTuple):
     def at(self, step: Array | int) -> "Hyperparameters":
         return Hyperparameters(*(value(step) if callable(value) else value for value in self))
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the damping and the step's length are all left to the optimizer."""
+        return all(x is None for x in (self.damping, self.rate, self.momentum, self.max_kl))
+
     def require_valid(self) -> None:
         for name, value in self._asdict().items():
             if value is not None and not callable(value):

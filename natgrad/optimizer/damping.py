@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.checks import PyTree, is_float
+from natgrad.estimation.jacobian import outputs_after
 from natgrad.model import output_loss
 from natgrad.operators.space import Leaves, Space, inner
 from natgrad.optimizer.problem import Problem
 
-_MAX_DAMPING, _MAX_RATIO = 1e10, 1e3  # keep the state finite
+_MAX_DAMPING, MAX_RATIO = 1e10, 1e3  # keep the state finite
 _LEAST_SPREAD = 1e-6  # outputs that differ by less are equal but for rounding
 _SUM_ERROR = 16  # of a loss, in rounding errors of its type
 _AVERAGING = 1 / 16  # what a mean over some hundred terms leaves of each term's rounding error
@@ -80,7 +81,7 @@ def loss_departure(problem: Problem, step: Leaves, changes: list[Array], multipl
     for part, jacobian, change in zip(problem.fisher.parts, problem.jacobians, changes, strict=True):
         loss = functools.partial(output_loss, jacobian.likelihood, batch=jacobian.batch)
         before, slope = jax.value_and_grad(loss)(jacobian.outputs)
-        total += (loss(jacobian.after(step)) - before - (slope * change).sum()).astype(total.dtype)
+        total += (loss(outputs_after(part, step)) - before - (slope * change).sum()).astype(total.dtype)
         rounding += _rounding(before, part.examples.eps).astype(total.dtype)
     return Departure(multiple * total, multiple * rounding)
 
@@ -113,7 +114,7 @@ def reduction_ratio(known: Array, departure: Departure, predicted: Array) -> Arr
     """
     actual, rounding = known + departure.value, departure.rounding
     hidden = jnp.isfinite(rounding) & (jnp.maximum(jnp.abs(actual), -predicted) <= rounding)
-    return jnp.where(hidden, 1, jnp.nan_to_num(actual / predicted, nan=-1.0).clip(-_MAX_RATIO, _MAX_RATIO))
+    return jnp.where(hidden, 1, jnp.nan_to_num(actual / predicted, nan=-1.0).clip(-MAX_RATIO, MAX_RATIO))
 
 
 def adjusted(damping: Array, ratio: Array, due: Array, rejected: Array, floor: Array) -> Array:

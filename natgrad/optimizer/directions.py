@@ -5,7 +5,6 @@ and then. A direction's length does not matter to `natural_gradient`: `step_size
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -20,8 +19,10 @@ from natgrad.operators.blocks import Spectrum, assemble, eigen, in_form
 from natgrad.operators.kronecker import apply_spectrum, diagonal_in
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Leaves
+from natgrad.optimizer import least_squares
 from natgrad.optimizer.exact import exact_inverse
 from natgrad.optimizer.inverses import mean_eigenvalues
+from natgrad.optimizer.least_squares import LeastSquaresState
 from natgrad.optimizer.preconditioner import (
     Blocks,
     Preconditioner,
@@ -29,9 +30,7 @@ from natgrad.optimizer.preconditioner import (
     estimate,
     running_mean,
 )
-from natgrad.optimizer.problem import Problem
-
-Solve = Callable[[Leaves], Leaves]
+from natgrad.optimizer.problem import Problem, Solve
 
 EXACT_STRUCTURES = ("dense", "implicit")
 _ESTIMATE_WEIGHT = 0.2  # of a new estimate in the running mean
@@ -67,15 +66,17 @@ def direction_of(structure: str, problem: Problem, damping: Array) -> Direction:
 
 @dataclass(frozen=True)
 class ExactDirection:
-    """With the batch's own F. So it keeps no state."""
+    """With the batch's own F. Its state serves the steps that `least_squares` takes in its place."""
 
     problem: Problem
     damping: Array
 
-    def init(self) -> tuple[()]:
-        return ()
+    def init(self) -> LeastSquaresState:
+        return least_squares.init(self.problem)
 
-    def update(self, state: tuple[()], batches: Array, stale: Array) -> tuple[Solve, tuple[()]]:
+    def update(
+        self, state: LeastSquaresState, batches: Array, stale: Array
+    ) -> tuple[Solve, LeastSquaresState]:
         return exact_inverse(self.problem, self.damping), state
 
 

@@ -1,6 +1,7 @@
 """The exact direction (F + P + damping·I)⁻¹·g, for the batch's own Fisher F and a penalty's curvature P.
 
-Three solvers give it, and the cheapest is taken. Each solves for the leaves that are not frozen.
+It comes from a factorisation where that is affordable, and otherwise from conjugate gradients. Each solver
+works on the leaves that are not frozen.
 """
 
 import math
@@ -10,17 +11,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
 
-from natgrad.estimation.jacobian import root_rows
+from natgrad.estimation.root import Sketch, root_of
 from natgrad.operators.iterative import conjugate_gradients
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Leaves, ravel
+from natgrad.optimizer.gram import affordable_columns
 from natgrad.optimizer.inverses import shifted_cholesky
 from natgrad.optimizer.problem import Problem, summed
 
 _FlatSolve = Callable[[Array], Array]
 
-MAX_SIDE = 2048  # of a matrix that is factorised
-_MAX_ENTRIES = 2**27  # of a Jacobian that is stored
 _CG_STEPS = 200
 _CG_DIGITS = 0.6  # conjugate gradients stop when this share of the type's digits is right
 _CANCELLATION_MARGIN = 100  # in rounding errors: Woodbury's identity keeps two digits
@@ -32,14 +32,13 @@ def exact_inverse(problem: Problem, damping: Array) -> Callable[[Leaves], Leaves
     parts, parameters = problem.fisher.parts, problem.space.size
     outputs = sum(math.prod(part.outputs.shape) for part in parts)
     backward_passes = max(math.prod(part.examples.trace.output.shape) for part in parts)
-    few_outputs = outputs < parameters and outputs <= MAX_SIDE and outputs * parameters <= _MAX_ENTRIES
-    if few_outputs and problem.hessian is None:
+    if outputs < parameters <= affordable_columns(outputs) and problem.hessian is None:
         solver = _in_sample_space
-    elif parameters <= MAX_SIDE and backward_passes <= 2 * _CG_STEPS:
+    elif parameters <= affordable_columns(max(outputs, parameters)) and backward_passes <= 2 * _CG_STEPS:
         solver = _in_parameter_space
     else:
         solver = _by_conjugate_gradients
-    free = ravel(problem.restricted([jnp.ones(shape, problem.dtype) for shape in problem.space.shapes]))
+    free = problem.free
     solve = precise(solver(problem, free, damping))
     return lambda g: problem.restricted(problem.space.unravel(solve(free * ravel(g))))
 
@@ -57,7 +56,7 @@ def _in_parameter_space(problem: Problem, free: Array, damping: Array) -> _FlatS
 
 def _in_sample_space(problem: Problem, free: Array, damping: Array) -> _FlatSolve:
     """With F = RᵀR, Woodbury's identity gives (g − Rᵀ(RRᵀ + damping·I)⁻¹Rg) / damping."""
-    root = jnp.concatenate([root_rows(part) for part in problem.fisher.parts]) * free[None]
+    root = root_of(problem.fisher.parts, Sketch(free, len(free))).matrix
     gram, info = root @ root.T, jnp.finfo(root.dtype)
     # The subtraction cancels, and leaves a relative error of eps·|F| / damping.
     least = _CANCELLATION_MARGIN * info.eps * jnp.trace(gram) + info.tiny**0.25

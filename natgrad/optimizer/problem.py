@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from natgrad import ewc
@@ -18,6 +19,8 @@ from natgrad.operators.space import Leaves, Space, inner, ravel, working_dtype
 from natgrad.optimizer import arguments
 from natgrad.optimizer.arguments import Hyperparameters
 from natgrad.sharding import mesh_of
+
+Solve = Callable[[Leaves], Leaves]
 
 _SMALL_LEAF = 4096  # on a CPU, joining larger leaves takes ten times longer than summing them
 _MASKED_OUTPUT = 1e4  # an output of this size rules out a class
@@ -64,10 +67,22 @@ class Problem:
             self.gradient = summed([self.gradient, decay])
 
     @functools.cached_property
+    def has_gradient(self) -> Array:
+        """Padding has one only as the last micro-batch of several."""
+        return self.fisher.has_weight | ~jnp.stack(self.frozen).all()
+
+    @functools.cached_property
     def usable(self) -> Array:
-        """Whether there is a step to take. Padding has one only as the last micro-batch of several."""
-        finite = jnp.isfinite(self.norm(self.gradient))
-        return finite & self.fisher.valid & (self.fisher.has_weight | ~jnp.stack(self.frozen).all())
+        """Whether there is a step to take."""
+        return jnp.isfinite(self.norm(self.gradient)) & self.fisher.valid & self.has_gradient
+
+    @functools.cached_property
+    def free(self) -> Array:
+        """A flat vector that has 0 for each frozen parameter, and otherwise 1."""
+        leaf_of = np.repeat(
+            np.arange(len(self.frozen), dtype=np.int32), list(map(math.prod, self.space.shapes))
+        )
+        return (~jnp.stack(self.frozen)).astype(self.dtype)[leaf_of]
 
     @functools.cached_property
     def jacobians(self) -> list[Jacobian]:

@@ -21,11 +21,10 @@ from jax import Array
 
 from natgrad.branching import when
 from natgrad.checks import PyTree
-from natgrad.estimation.jacobian import Jacobian
+from natgrad.estimation.jacobian import Jacobian, outputs_after
 from natgrad.model import weighted_mean
 from natgrad.operators.space import Leaves, Space, working_dtype
-from natgrad.optimizer.directions import Solve
-from natgrad.optimizer.problem import Problem, summed
+from natgrad.optimizer.problem import Problem, Solve, summed
 from natgrad.sharding import placed_like
 
 _OUTPUT_CAP = 0.5  # the largest root-mean-square change of unitless outputs in one step
@@ -80,7 +79,7 @@ def propose(
     given, previous = problem.given, problem.restricted(list(state.previous))
     direction = [-x for x in inverse(problem.gradient)]
     plane = _plane(problem, direction, previous, _previous_curvature(problem, state, previous, new_penalty))
-    aligned, multiple = _alignment(problem)
+    aligned, multiple = _alignment_with_loss(problem)
     hessian = multiple * (plane.fisher + damping * plane.lengths)
     hessian += plane.penalty + problem.weight_decay * plane.lengths
 
@@ -104,7 +103,7 @@ def propose(
     predicted = (c * plane.slope).sum() + _form(hessian, c) / 2
 
     point = c
-    if exact and all(x is None for x in (given.damping, given.rate, given.momentum, given.max_kl)):
+    if exact and given.is_automatic:
         plane, point = _plane(problem, _accelerated(problem, plane, c, inverse)), jnp.ones(1, c.dtype)
     squared, curvature = jnp.maximum(_form(plane.lengths, point), 0), _form(plane.penalty, point)
     proposal = Proposal(
@@ -167,12 +166,16 @@ def _momentum_cost(problem: Problem, step: Array, reduction: Array) -> Array:
     return cost * jnp.where(reduction > 0, 1 / (1 + _FITTED / reduction), 0) if problem.unitless else cost
 
 
-def _alignment(problem: Problem) -> tuple[Array, Array]:
-    """Whether the user's gradient is close to a positive multiple of h, and κ."""
+def _alignment_with_loss(problem: Problem) -> tuple[Array, Array]:
     # Compiled together with the user's gradient of the same loss, this one costs nothing.
     own = jax.grad(problem.model.loss, allow_int=True)(problem.params, problem.data)
     pair = [problem.grads, problem.restricted(problem.flatten(own))]
     (gg, gh), (_, hh) = problem.products(pair, pair)
+    return alignment(gg, gh, hh)
+
+
+def alignment(gg: Array, gh: Array, hh: Array) -> tuple[Array, Array]:
+    """Whether g is close to a positive multiple of h, and κ, from their inner products."""
     aligned = (gh > 0) & (gh / gg * (gh / hh) >= _ALIGNED)
     return aligned | (gg + hh == 0), jnp.where(aligned, gh / hh, 1)
 
@@ -217,11 +220,7 @@ def _output_change(jacobian: Jacobian, plane: "_Plane", part: int, c: Array) -> 
 
 
 def _without_fisher(problem: Problem, plane: "_Plane", hessian: Array) -> Array:
-    """c where the batch is padding, as the last micro-batch of an accumulated gradient may be.
-
-    m then lacks the loss's curvature. So the step has the previous one's length, times 2 to the power of
-    the cosine between that step and −g: it grows while the objective still falls along it, and then shrinks.
-    """
+    """c where the batch is padding, as the last micro-batch of an accumulated gradient may be."""
     given = problem.given
     if given.rate is not None:
         return jnp.array([given.rate, 0 if given.momentum is None else given.momentum], problem.dtype)
@@ -229,13 +228,19 @@ def _without_fisher(problem: Problem, plane: "_Plane", hessian: Array) -> Array:
         problem.norm, (problem.gradient, problem.restricted(problem.flatten(problem.params)))
     )
     direction, previous = jnp.sqrt(jnp.diag(plane.lengths))
-    length = jnp.where(
-        previous > 0,
-        previous * _GROWTH ** (-plane.slope[1] / gradient / previous),
-        _FIRST_LENGTH * jnp.where(params > 0, params, 1),
-    )
+    length = length_without_fisher(gradient, previous, plane.slope[1], params)
     rate = jnp.minimum(length / direction, -plane.slope[0] / hessian[0, 0])
     return jnp.array([jnp.where(direction > 0, rate, 0), 0], problem.dtype)
+
+
+def length_without_fisher(gradient: Array, previous: Array, slope: Array, params: Array) -> Array:
+    """That of a step on padding, from the lengths of g, the previous step and θ, and from gᵀ·previous.
+
+    The loss's curvature is then unknown. So the step has the previous one's length, times 2 to the power of
+    the cosine between that step and −g: it grows while the objective still falls along it, and then shrinks.
+    """
+    first = _FIRST_LENGTH * jnp.where(params > 0, params, 1)
+    return jnp.where(previous > 0, previous * _GROWTH ** (-slope / gradient / previous), first)
 
 
 def _accelerated(problem: Problem, plane: "_Plane", c: Array, inverse: Solve) -> Leaves:
@@ -244,8 +249,13 @@ def _accelerated(problem: Problem, plane: "_Plane", c: Array, inverse: Solve) ->
     The outputs miss their tangent by e, and the correction −F⁻¹·JᵀH·e takes that back. One that is longer
     than the step itself is no correction, and is dropped.
     """
-    step, pairs = plane.step(c), zip(problem.jacobians, plane.output_changes(c), strict=True)
-    bend = inverse(summed([j.pull(j.after(step) - j.outputs - change) for j, change in pairs]))
+    step, parts = (
+        plane.step(c),
+        zip(problem.fisher.parts, problem.jacobians, plane.output_changes(c), strict=True),
+    )
+    bend = inverse(
+        summed([j.pull(outputs_after(part, step) - j.outputs - change) for part, j, change in parts])
+    )
     lengths = problem.products([bend, step], [bend, step])
     return [x - jnp.where(lengths[0, 0] < lengths[1, 1], y, 0) for x, y in zip(step, bend, strict=True)]
 

@@ -37,9 +37,11 @@ def problem(rows=6):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "side"), [(6, 99), (2, 99), (2, 0)], ids=["parameters", "samples", "cg"])
-def test_the_exact_direction_inverts_the_sum_of_the_parts(rows, side, monkeypatch):
-    monkeypatch.setattr("natgrad.optimizer.exact.MAX_SIDE", side)
+@pytest.mark.parametrize(
+    ("rows", "products"), [(6, 2**38), (2, 2**38), (2, 0)], ids=["parameters", "samples", "cg"]
+)
+def test_the_exact_direction_inverts_the_sum_of_the_parts(rows, products, monkeypatch):
+    monkeypatch.setattr("natgrad.optimizer.gram.MAX_PRODUCTS", products)
     model, params, data, fisher = problem(rows)
     tx = natgrad.scale_by_fisher(model, data, structure="dense", damping=0.01)
     direction, _ = tx.update(params, tx.init(params), params, batch=data)

@@ -26,10 +26,10 @@ def test_one_undamped_step_solves_least_squares(structure):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("rows", "side"), [(32, 2048), (4, 2048), (4, 0)], ids=["parameters", "samples", "cg"]
+    ("rows", "products"), [(32, 2**38), (4, 2**38), (4, 0)], ids=["parameters", "samples", "cg"]
 )
-def test_the_exact_direction_by_each_method(rows, side, monkeypatch):
-    monkeypatch.setattr("natgrad.optimizer.exact.MAX_SIDE", side)
+def test_the_exact_direction_by_each_method(rows, products, monkeypatch):
+    monkeypatch.setattr("natgrad.optimizer.gram.MAX_PRODUCTS", products)
     params, batch = problem(rows=rows)
     batch = batch._replace(weights=np.arange(rows, dtype=float))
     model = natgrad.Model(lambda p, x: MODEL.apply(p, x), MODEL.likelihood)  # not yet compiled
@@ -115,7 +115,8 @@ def test_a_rejected_step_is_shortened_where_the_damping_is_fixed():
 def test_the_exact_step_takes_back_the_bend_of_the_outputs():
     x, y, w = np.array([[1.0, 0.5], [-0.3, 1], [0.7, 0.7]]), np.array([1.2, 0.9, 1.5]), np.zeros(2)
     model = natgrad.Model(lambda w, x: jnp.exp(x @ w), Gaussian())
-    moved, state, _ = train(model, natgrad.natural_gradient(model, (x, y), structure="dense"), w, (x, y), 1)
+    tx = natgrad.natural_gradient(model, (x, y), structure="dense")
+    moved, state, _ = train(model, tx, w, (x, y), 1, value_fn=lambda w: model.loss(w, (x, y)))
 
     def solve(residual):  # at w = 0 the Jacobian is x, and the damping starts at 1
         return np.linalg.solve(x.T @ x / 3 + np.eye(2), x.T @ residual / 3)

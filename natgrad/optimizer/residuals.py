@@ -1,0 +1,81 @@
+"""A sum of Gaussian losses as ½·|r|², with the residuals r as a function of the step, and their Jacobian."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from natgrad.estimation.jacobian import outputs_after
+from natgrad.estimation.root import residuals_of, root_of
+from natgrad.operators.space import ravel
+from natgrad.optimizer import gram
+from natgrad.optimizer.problem import Problem
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[Any]:
+    """Gives the type in which to solve, whatever the model's. A TPU has no float64.
+
+    A Gram matrix squares the condition number, so in float32 it would keep half of the Jacobian's digits.
+    """
+    wide = jax.default_backend() != "tpu"
+    with jax.enable_x64(wide or jax.enable_x64.value):
+        yield jnp.float64 if wide else jnp.float32
+
+
+class Residuals:
+    """The residuals r(x) at θ + Ω·x. The Jacobian is formed once, at x = 0. Call the methods `in_float64`.
+
+    With `balance`, each part is divided by the root of its Fisher's trace. Its own scale then cancels, and a
+    random step changes every part alike.
+
+    Attributes:
+        sketch: Ω, which is I unless the problem is too large.
+        start: r(0).
+        equations: The normal equations of A, the Jacobian of r.
+        gradient: Aᵀr(0).
+        trace: That of AᵀA.
+        squared_size: |θ|², without the frozen leaves.
+        rounding: The length of the rounding error in r.
+    """
+
+    def __init__(self, problem: Problem, step: Array, *, balance: bool) -> None:
+        self._problem, self._x64, parts = problem, jax.enable_x64.value, problem.fisher.parts
+        sizes = [math.prod(part.outputs.shape) for part in parts]
+        self.sketch = gram.affordable_sketch(problem.free, sum(sizes), step)
+        root = root_of(parts, self.sketch)
+        start = list(map(residuals_of, parts, root.outputs))
+        targets = [residuals_of(part, jnp.zeros_like(part.outputs)) for part in parts]
+        params = problem.free * ravel(problem.flatten(problem.params))
+
+        with in_float64() as self.dtype:
+            traces = root.traces.astype(self.dtype)
+            scales = jnp.where(traces > 0, traces, 1) ** -0.5 if balance else jnp.ones_like(traces)
+            self._scales = scales[np.repeat(np.arange(len(parts), dtype=np.int32), sizes)]
+            self.equations = gram.NormalEquations(root.matrix.astype(self.dtype), self._scales)
+            self.start, self.trace = self._joined(start), traces @ scales**2
+            self.gradient = self.equations.pull(self.start)
+            self.squared_size = (params @ params).astype(self.dtype)
+            # Residuals often cancel inside the model. Their error is then like that of rounding θ.
+            inside, outside = self.trace * self.squared_size / len(params), self._joined(targets)
+            squares = inside + outside @ outside + self.start @ self.start
+            self.rounding = max(part.examples.eps for part in parts) * jnp.sqrt(squares)
+
+    def __call__(self, x: Array) -> Array:
+        step = self.sketch.expand(x)
+        with jax.enable_x64(self._x64):  # the user's function runs under the user's setting
+            leaves = self._problem.space.unravel(step)
+            each = [residuals_of(part, outputs_after(part, leaves)) for part in self._problem.fisher.parts]
+        return self._joined(each)
+
+    def reduced(self, v: Array) -> Array:
+        """Ωᵀv."""
+        return self.sketch.reduce(v[None])[0].astype(self.dtype)
+
+    def _joined(self, parts: list[Array]) -> Array:
+        return self._scales * jnp.concatenate([x.astype(self.dtype) for x in parts])
