@@ -1,0 +1,1 @@
+"""Physics-informed networks: five equations, and natgrad beside its peers on them."""

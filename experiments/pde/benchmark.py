@@ -1,0 +1,156 @@
+"""One method on one equation for a given time, and the record of many such runs."""
+
+import dataclasses
+import functools
+import math
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from experiments.common import RESULTS, read_record, write_record
+from experiments.pde.methods import METHODS, Setting
+from experiments.pde.problems import PROBLEMS, Problem
+
+Size = Literal["tiny", "small", "full"]
+FOLDER = RESULTS / "pde"
+PACKAGES = ("optimistix", "lineax")
+CURVE_POINTS = 40
+# The width of a hidden layer and the number of points, as multiples of those of "small".
+SIZES = {"tiny": (0.25, 0.05), "small": (1, 1), "full": (2, 3)}
+FIRST_SETTINGS = {"adam": Setting(0.01), "lbfgs": Setting(0.01), "soap": Setting(0.01)}
+
+
+def clock() -> float:
+    """CPU seconds, so that waiting for the core does not count. On an accelerator the wall clock."""
+    return time.process_time() if jax.default_backend() == "cpu" else time.perf_counter()
+
+
+@functools.cache
+def sized(name: str, size: Size) -> Problem:
+    problem, (wider, more) = PROBLEMS[name](), SIZES[size]
+    first, *hidden, last = problem.widths
+    widths = (first, *(round(wider * width) for width in hidden), last)
+    return dataclasses.replace(problem, widths=widths, points=round(more * problem.points))
+
+
+class Solver:
+    """A method on a problem. It is compiled once, and every run is charged the `compile_seconds`."""
+
+    def __init__(self, problem: Problem, method: str, *, float64: bool = True, **options: Any) -> None:
+        self.problem, self.float64 = problem, float64
+        with jax.enable_x64(float64):
+            params = problem.init(0)
+            points = problem.draw(np.random.default_rng(0), params)
+            start = clock()
+            self.method = METHODS[method](problem, **options)
+            self._init = jax.jit(self.method.init)
+            state = self._init(params, points)
+            self._step = jax.jit(self.method.step).lower(params, state, points, 0.0, Setting()).compile()
+            self.compile_seconds = clock() - start
+
+    def run(
+        self, seconds: float, seed: int, setting: Setting, *, target: float = 0.0, period: int | None = None
+    ) -> dict[str, Any]:
+        """Step until the `seconds` are spent or the error is under `target`. Measuring that is not timed.
+
+        Args:
+            period: The calls of the step between new points, in place of the method's own.
+        """
+        problem, rng, begun = self.problem, np.random.default_rng(seed), self.compile_seconds
+        with jax.enable_x64(self.float64):
+            params, points = problem.init(seed), problem.draw(rng)
+            state, spent, calls = self._init(params, points), begun, 0
+            curve = [[round(spent, 2), problem.error(params)]]
+            while calls == 0 or (spent < seconds and curve[-1][1] > target):
+                start = clock()
+                if calls and calls % (period or self.method.period) == 0:
+                    points = problem.draw(rng, params)
+                progress = (spent - begun) / (seconds - begun) if calls else 0.0
+                params, state = jax.block_until_ready(self._step(params, state, points, progress, setting))
+                spent, calls = spent + clock() - start, calls + 1
+                if spent >= min(curve[-1][0] + min(seconds / CURVE_POINTS, 2), seconds):
+                    curve.append([round(spent, 2), float(f"{problem.error(params):.3g}")])
+        figures = {"error": curve[-1][1], "steps": calls * self.method.steps, "seconds": round(spent, 2)}
+        return figures | {"compile_seconds": round(begun, 2), "curve": curve}
+
+
+def run(
+    problem: str = "burgers",
+    method: str = "natgrad",
+    seconds: float = 60,
+    seed: int = 0,
+    size: Size = "small",
+) -> dict[str, Any]:
+    """One run in float64: its relative L2 `error`, `steps`, `seconds`, `compile_seconds` and `curve`.
+
+    A peer takes the setting that the published record has for it.
+    """
+    record = read_record("race", directory=FOLDER) or {"runs": []}
+    tuned = [
+        Setting(*run["setting"])
+        for run in record["runs"]
+        if (run["problem"], run["method"]) == (problem, method)
+    ]
+    setting = tuned[0] if tuned else FIRST_SETTINGS.get(method, Setting())
+    return Solver(sized(problem, size), method).run(seconds, seed, setting)
+
+
+def tuned(solver: Solver, first: Setting, fields: list[str], seconds: float) -> tuple[Setting, list[Any]]:
+    """The best setting on seed 0, and all trials. Each field walks its grid until both sides are worse."""
+    errors: dict[Setting, float] = {}
+
+    def error(setting: Setting) -> float:
+        if setting not in errors:
+            found = solver.run(solver.compile_seconds + seconds, 0, setting)["error"]
+            errors[setting] = found if math.isfinite(found) else math.inf
+        return errors[setting]
+
+    best = first
+    for field in fields:
+        ratio = {"rate": 3.0, "edge_weight": 30.0}[field]
+        for factor in (ratio, 1 / ratio):
+            while error(
+                other := best._replace(**{field: float(f"{getattr(best, field) * factor:.6g}")})
+            ) < error(best):
+                best = other
+    return best, [[*setting, found] for setting, found in errors.items()]
+
+
+def race(
+    problems: tuple[str, ...] = tuple(PROBLEMS),
+    methods: tuple[str, ...] = tuple(METHODS),
+    seeds: int = 3,
+    seconds: float = 30,
+    trial_seconds: float = 3,
+    size: Size = "small",
+    out: Path = FOLDER,
+) -> None:
+    """Tune each peer, and run each method on seeds 1, 2, …. Runs that `out`/race.json holds are not repeated.
+
+    Args:
+        seconds: For each run, with compiling.
+        trial_seconds: For each trial of the tuning, without compiling.
+    """
+    record = read_record("race", directory=out) or {"size": size, "trials": {}, "runs": []}
+    if record["size"] != size:
+        raise ValueError(f"{out} holds a race at the size {record['size']!r}. Give another --out.")
+    for problem in problems:
+        for method in methods:
+            done = [run for run in record["runs"] if (run["problem"], run["method"]) == (problem, method)]
+            if len(done) >= seeds:
+                continue
+            solver = Solver(sized(problem, size), method)
+            if done or method == "natgrad":
+                setting = Setting(*done[0]["setting"]) if done else Setting()
+            else:
+                fields = ["rate", "edge_weight"] if method in FIRST_SETTINGS else ["edge_weight"]
+                setting, trials = tuned(solver, FIRST_SETTINGS.get(method, Setting()), fields, trial_seconds)
+                record["trials"][f"{problem} {method}"] = trials
+            for seed in range(len(done) + 1, seeds + 1):
+                run = {"problem": problem, "method": method, "seed": seed, "setting": setting}
+                record["runs"].append(run | solver.run(seconds, seed, setting))
+                write_record("race", record, directory=out, packages=PACKAGES)
+                print({name: x for name, x in record["runs"][-1].items() if name != "curve"}, flush=True)
