@@ -83,9 +83,10 @@ def test_every_array_of_a_stored_state_is_carried_over(name, version):
     state = natgrad.upgrade_state(stored, like=like)
     assert (stored["version"], state.version, state.step) == (version, like.version, stored["step"])
     assert jax.tree.map(np.shape, state) == jax.tree.map(np.shape, like)
+    joined = [np.concatenate(state.peaks)] if name == "kfac" else []  # version 1 kept them in one vector
     for path, array in jax.tree.leaves_with_path(stored):
         derived = path[-1].key in ("version", "step_norm") or "penalty_diagonal" in str(path)
-        assert derived or any(np.array_equal(array, leaf) for leaf in jax.tree.leaves(state)), path
+        assert derived or any(np.array_equal(array, x) for x in jax.tree.leaves(state) + joined), path
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -15,7 +15,7 @@ class Protocol(NamedTuple):
     trial_steps: int | None = None  # of a peer's trials, if fewer than `steps`
     figures: tuple[str, str] = ("validation_loss", "test_loss")  # one chooses settings, and one is compared
     goal: float | None = None  # a fixed figure to reach, for which the peers too run at several budgets
-    turns: int = 5  # that are timed, after the first
+    timed_steps: int = 128  # of the runs that give the seconds
 
     def budgets_of(self, optimizer: str) -> tuple[int, ...]:
         if optimizer == "kfac":
@@ -34,7 +34,7 @@ CPU = {
         Setting(0.03, 0.95, 0.06),
         (2, 4),
         figures=_TRAINING,
-        turns=40,
+        timed_steps=448,
     ),
     "cnn": Protocol("CNN", 500, (125, 250, 500), Setting(0.008), Setting(0.02, 0.9, 0.01), (1.2, 2)),
     "transformer": Protocol(
@@ -48,7 +48,7 @@ CPU = {
         Setting(0.02, 0.8, 0.08),
         (1, 1.5),
         100,
-        turns=3,
+        timed_steps=48,
     ),
     "resnet": Protocol("ResNet (held out)", 200, (50, 100, 200), Setting(0.016), Setting(0.04, 0.8, 0.04)),
     "vit": Protocol(
@@ -56,7 +56,7 @@ CPU = {
     ),
 }
 GPU = {
-    name: protocol._replace(steps=1000, budgets=(250, 500, 1000), trial_steps=None, turns=40)
+    name: protocol._replace(steps=1000, budgets=(250, 500, 1000), trial_steps=None, timed_steps=448)
     for name, protocol in CPU.items()
 } | {
     "autoencoder": CPU["autoencoder"]._replace(

@@ -2,8 +2,10 @@
 
 import functools
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +16,7 @@ from experiments.optimizers.protocol import CPU, GPU, OTHERS, Protocol
 from experiments.optimizers.records import Run, add_run, read_runs
 from experiments.optimizers.training import Trainer
 from experiments.optimizers.tuning import search
-from natgrad.optimizer.whitening import PERIOD
+from natgrad.optimizer.whitening import estimating_steps
 
 OPTIMIZERS = ("adam", "muon", "kfac")
 OTHER_RATES = (0.5, 2.0)  # at which kfac must still train
@@ -29,6 +31,12 @@ class Setup:
     data: Data = field(default_factory=Data)
     out: Path = RESULTS / "optimizers"
     """The folder of the records and figures."""
+    cpu_time: bool = False
+    """Measure CPU seconds. Pinned to one core, that suits a busy machine."""
+
+    def trainer(self, problem: str, optimizer: str) -> Trainer:
+        clock = time.process_time if self.cpu_time else time.perf_counter
+        return Trainer(problem, optimizer, self.size, self.data, clock=clock)
 
     @property
     def protocols(self) -> dict[str, Protocol]:
@@ -43,7 +51,7 @@ class Setup:
         return self.out / f"{self.size}-others.csv"
 
     def times(self) -> dict[str, Any]:
-        """By problem and optimizer, the seconds of a "step", of the "start" beyond it, and to "compile"."""
+        """By problem and optimizer, the seconds of a "step", of a "refresh" beyond that, and to "compile"."""
         return (read_record(f"{self.size}-times", directory=self.out) or {"times": {}})["times"]
 
 
@@ -63,7 +71,7 @@ def tuned(protocol: Protocol, problem: str, optimizer: str, figures: Callable[[R
 def complete(setup: Setup, problem: str, optimizer: str, seeds: int) -> None:
     """Do the trials and runs of one optimizer on one problem that the record lacks."""
     protocol = setup.protocols[problem]
-    trainer = functools.cache(lambda: Trainer(problem, optimizer, setup.size, setup.data))
+    trainer = functools.cache(lambda: setup.trainer(problem, optimizer))
 
     def figures(run: Run) -> dict[str, Any]:
         if run not in read_runs(setup.runs):
@@ -86,31 +94,36 @@ def complete(setup: Setup, problem: str, optimizer: str, seeds: int) -> None:
 
 
 def time_steps(setup: Setup, problem: str, optimizers: Sequence[str] = OPTIMIZERS) -> None:
-    """Time the optimizers in turns of one refresh period, so that a drift in the machine's speed meets all.
+    """Time the optimizers in short turns, so that a drift in the machine's speed meets all alike.
 
-    A step's time is that of the median turn. The first turn holds kfac's early refreshes, and what it takes
-    beyond the median is charged to every run once.
+    Each step at which kfac refreshes its factors is a turn of its own, and the steps between two of them are
+    another. A step's time is the median over the latter, and a refresh's is what the former take beyond it.
     """
     protocol, runs = setup.protocols[problem], read_runs(setup.runs)
-    stops = [PERIOD * turn for turn in range(protocol.turns + 2)]
+    refreshes = estimating_steps(protocol.timed_steps + 1)
+    stops = sorted({*refreshes, *(step + 1 for step in refreshes)})
     trainers, turns = {}, []
     for name in optimizers:
         setting = tuned(protocol, problem, name, runs.__getitem__)
-        trainers[name] = Trainer(problem, name, setup.size, setup.data)
+        trainers[name] = setup.trainer(problem, name)
         next(trainers[name].stretches(1, 0, setting, [0, 1]))  # compiles, and loads what the first step needs
         turns.append(trainers[name].stretches(protocol.steps, 0, setting, stops))
     seconds = zip(*([elapsed for _, elapsed in turn] for turn in zip(*turns, strict=True)), strict=True)
     times = {}
-    for (name, trainer), (first, *later) in zip(trainers.items(), seconds, strict=True):
-        period = statistics.median(later)
-        measured = {
-            "step": period / PERIOD,
-            "start": max(first - period, 0),
-            "compile": trainer.compile_seconds,
-        }
-        times[name] = {what: float(f"{x:.4g}") for what, x in measured.items()}
+    for (name, trainer), own in zip(trainers.items(), seconds, strict=True):
+        timed = list(zip(pairwise(stops), own, strict=True))
+        step = statistics.median(x / (stop - first) for (first, stop), x in timed if stop - first > 4)
+        refresh = statistics.median(x for (first, _), x in timed if first in refreshes) - step
+        measured = {"step": step, "refresh": refresh * (name == "kfac"), "compile": trainer.compile_seconds}
+        times[name] = {what: float(f"{max(0, x):.4g}") for what, x in measured.items()}
     print(problem, times, flush=True)
-    write_record(f"{setup.size}-times", {"times": setup.times() | {problem: times}}, directory=setup.out)
+    record = {"cpu_time": setup.cpu_time, "times": setup.times() | {problem: times}}
+    write_record(f"{setup.size}-times", record, directory=setup.out)
+
+
+def run_seconds(times: dict[str, float], steps: int) -> float:
+    """Of a whole run, from one optimizer's `times`."""
+    return steps * times["step"] + len(estimating_steps(steps)) * times["refresh"]
 
 
 def complete_others(setup: Setup, seeds: int) -> None:
@@ -118,6 +131,6 @@ def complete_others(setup: Setup, seeds: int) -> None:
     for problem, optimizer, steps, setting in OTHERS:
         runs = [Run(problem, optimizer, steps, seed, setting) for seed in range(seeds)]
         if missing := [run for run in runs if run not in read_runs(setup.others)]:
-            trainer = Trainer(problem, optimizer, setup.size, setup.data)
+            trainer = setup.trainer(problem, optimizer)
             for run in missing:
                 add_run(setup.others, run, trainer.run(steps, run.seed, setting), timed=True)

@@ -13,7 +13,8 @@ from tabulate import tabulate
 from experiments.optimizers.optimizers import Setting
 from experiments.optimizers.protocol import Protocol
 from experiments.optimizers.records import Run, read_runs
-from experiments.optimizers.stages import OPTIMIZERS, OTHER_RATES, Setup, tuned
+from experiments.optimizers.stages import OPTIMIZERS, OTHER_RATES, Setup, run_seconds, tuned
+from natgrad.optimizer.whitening import PERIOD
 
 NAMES = {"adam": "Adam", "muon": "Muon", "kfac": "kfac"}
 PEERS = ("muon", "adam")
@@ -56,6 +57,13 @@ class Comparison:
         theirs = time_to(self.ladders[peer], goal) if goal else Bounds(last.seconds, last.seconds)
         return theirs, time_to(self.ladders["kfac"], goal or float(last.values.mean()))
 
+    def costs(self) -> tuple[float, float, float]:
+        """kfac's over Muon's: a run of Muon's length, a step late in a long run, and compiling."""
+        ours, theirs = self.times["kfac"], self.times["muon"]
+        whole = run_seconds(ours, self.protocol.steps) / run_seconds(theirs, self.protocol.steps)
+        late = (ours["step"] + ours["refresh"] / PERIOD) / theirs["step"]
+        return whole, late, ours["compile"] / theirs["compile"]
+
     def sooner(self, peer: str) -> Bounds:
         theirs, ours = self.race(peer)
         return Bounds(theirs.low / ours.high, theirs.high / ours.low if ours.low else math.inf)
@@ -86,7 +94,7 @@ def _compared(problem: str, protocol: Protocol, runs: dict[Run, Any], times: dic
     def group(name: str, steps: int) -> Group:
         first = Run(problem, name, steps, 0, settings[name])
         seeds = [result for run, result in runs.items() if run._replace(seed=0) == first]
-        seconds = times[name]["start"] + steps * times[name]["step"]
+        seconds = run_seconds(times[name], steps)
         return Group(steps, seconds, np.array([s[figure] for s in seeds]), [s["curve"] for s in seeds])
 
     ladders = {name: [group(name, steps) for steps in protocol.budgets_of(name)] for name in OPTIMIZERS}
@@ -103,8 +111,7 @@ def tables(results: Sequence[Comparison]) -> str:
         sooner = [
             f"{result.sooner(p)}" + (f" ({wanted[i]:g})" if wanted else "") for i, p in enumerate(PEERS)
         ]
-        costs = [f"{result.times['kfac'][x] / result.times['muon'][x]:.2f}" for x in ("step", "compile")]
-        targets.append([title, *sooner, *costs])
+        targets.append([title, *sooner, *(f"{x:.2f}" for x in result.costs())])
         rates.append([title, result.protocol.budgets[0], *(f"{x:.4g}" for x in result.other_rates)])
         for name, ladder in result.ladders.items():
             times = f"{1e3 * result.times[name]['step']:.1f}", f"{result.times[name]['compile']:.1f}"
@@ -126,8 +133,9 @@ def tables(results: Sequence[Comparison]) -> str:
             "problem",
             "× sooner than Muon (target)",
             "× sooner than Adam (target)",
-            "step / Muon's (1)",
-            "compiling / Muon's (2)",
+            "mean step / Muon's (1.05)",
+            "late step / Muon's",
+            "compiling / Muon's (1.5)",
         ],
         [
             "problem",

@@ -11,7 +11,7 @@ import optax
 
 from experiments.optimizers.kfac_peer import compile_kfac
 from experiments.optimizers.optimizers import Setting, build
-from experiments.optimizers.problems import PROBLEMS, Data, Plan
+from experiments.optimizers.problems import PROBLEMS, Data, Plan, Problem
 
 EXACT = ("poisson", "logistic")  # in float64, on the whole data, with natural_gradient's exact structure
 CURVE_POINTS = 10
@@ -19,20 +19,28 @@ CURVE_SHARE = 8  # a curve is measured on this fraction of a split
 
 
 class Trainer:
-    """`options` go to natgrad's optimizer."""
+    """`problem` is a name from `PROBLEMS`, or a problem. `options` go to natgrad's optimizer."""
 
     def __init__(
-        self, problem: str, optimizer: str, size: str = "cpu", data: Data | None = None, **options: Any
+        self,
+        problem: str | Problem,
+        optimizer: str,
+        size: str = "cpu",
+        data: Data | None = None,
+        *,
+        clock: Callable[[], float] = time.perf_counter,
+        **options: Any,
     ) -> None:
         if options and optimizer not in ("kfac", "natural_gradient"):
             raise ValueError("Only kfac and natural_gradient take options.")
-        self.problem, self.optimizer, self.exact = problem, optimizer, problem in EXACT
+        self.problem, self.optimizer, self.clock, self.exact = problem, optimizer, clock, problem in EXACT
         self.options = (
             {"structure": "dense"} | options if self.exact and optimizer == "natural_gradient" else options
         )
         self._compiled: dict[bool, tuple[Callable, Callable]] = {}
         with jax.enable_x64(self.exact):
-            self.task = task = PROBLEMS[problem](size == "gpu", data or Data())
+            task = PROBLEMS[problem](size == "gpu", data or Data()) if isinstance(problem, str) else problem
+            self.task = task
             self.train, self.splits = jax.device_put((task.data, task.splits))
             self.init = jax.jit(task.init)
             self.measure = jax.jit(lambda params, split, i: task.measure(params, tuple(x[i] for x in split)))
@@ -67,9 +75,9 @@ class Trainer:
             carry = jax.block_until_ready(begin(self.init(init_key), plan))
         for first, stop in pairwise(stops):
             with jax.enable_x64(self.exact):
-                start = time.perf_counter()
+                start = self.clock()
                 carry = jax.block_until_ready(advance(carry, self.train, plan, first, stop))
-            yield carry[0], time.perf_counter() - start
+            yield carry[0], self.clock() - start
 
     def compiled(self, adam_head: bool) -> tuple[Callable, Callable]:
         """The functions that begin a run and that advance it. Their first use sets `compile_seconds`."""
@@ -78,9 +86,9 @@ class Trainer:
                 if self.optimizer == "kfac-jax":
                     begin, advance, self.compile_seconds = compile_kfac(self.task, self.train, self._example)
                 else:
-                    start = time.perf_counter()
+                    start = self.clock()
                     begin, advance = self._compile(adam_head)
-                    self.compile_seconds = time.perf_counter() - start
+                    self.compile_seconds = self.clock() - start
             self._compiled[adam_head] = begin, advance
         return self._compiled[adam_head]
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from natgrad.checks import PyTree, is_key
@@ -19,6 +20,7 @@ from natgrad.optimizer.kfac import KfacState
 from natgrad.optimizer.least_squares import LeastSquaresState
 from natgrad.optimizer.preconditioner import PreconditionerState
 from natgrad.optimizer.updates import NaturalGradientState
+from natgrad.optimizer.whitening import estimating_steps
 from natgrad.sharding import placed_like
 
 State = KfacState | NaturalGradientState
@@ -112,7 +114,7 @@ def _fields_of_version_1(like: State) -> dict[str, PyTree]:
             **dict.fromkeys(("version", "step", "taken", "damping"), 0),
             "momentum": like.momentum,
             "size/shares": like.shares,
-            "size/peaks": like.peaks,
+            "size/peaks": np.zeros(sum(map(len, like.peaks)), like.noise.dtype),
             "size/step_norm": 0,
             "whitening/fisher": like.whitening.fisher,
             "whitening/inverse": like.whitening.inverse,
@@ -169,17 +171,22 @@ def _from_version_1(leaves: list[Any], like: State) -> State:
 
 
 def _kfac(old: dict[str, Any], like: KfacState) -> KfacState:
-    taken = int(old["taken"])
-    estimates = sum(step < taken for step in (0, 1, 2, 4, 8)) + max(taken - 1, 0) // 16
     whitening = like.whitening._replace(
         fisher=old["whitening/fisher"],
         inverse=old["whitening/inverse"],
-        estimates=jnp.int32(estimates),
+        estimates=jnp.int32(len(estimating_steps(int(old["taken"])))),
         damping=old["damping"],
         data_shares=jax.tree.map(jnp.ones_like, like.whitening.data_shares),
     )
     same = {name: old[name] for name in ("step", "taken", "momentum", "diagnostics")}
-    return like._replace(whitening=whitening, shares=old["size/shares"], peaks=old["size/peaks"], **same)
+    ends = np.cumsum([len(peak) for peak in like.peaks])
+    return like._replace(
+        noise=optax.tree.norm(old["momentum"]),  # as if the gradients so far had been unrelated
+        whitening=whitening,
+        shares=old["size/shares"],
+        peaks=tuple(jnp.split(old["size/peaks"], ends[:-1])),
+        **same,
+    )
 
 
 def _natural_gradient(old: dict[str, Any], like: NaturalGradientState) -> NaturalGradientState:

@@ -113,12 +113,17 @@ def largest_entry(x: Array) -> Array:
     return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(initial=0)
 
 
+def total_magnitude(x: Array) -> Array:
+    """Σ|x|, which is not finite if any entry is not. It takes one pass, where `largest_entry` takes two."""
+    return jnp.abs(x).sum()
+
+
 def frozen_leaves(grads: Leaves) -> list[Array]:
     """For each leaf, whether the user's gradient is zero throughout, as `optax.freeze` makes it.
 
     Such a leaf stays where it is, whatever its momentum, weight decay, a penalty or its layer would do.
     """
-    return [largest_entry(g) == 0 for g in grads]
+    return [total_magnitude(g) == 0 for g in grads]
 
 
 def zero_frozen(leaves: Leaves, frozen: list[Array]) -> Leaves:

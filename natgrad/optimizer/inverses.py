@@ -1,5 +1,6 @@
 """Inverses of many factors at once, by a Cholesky factorisation that rounding cannot defeat."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ import numpy as np
 from jax import Array
 
 from natgrad import sharding
-from natgrad.operators.blocks import each_matrix, times
+from natgrad.operators.blocks import diagonal_of, each_matrix, times
 from natgrad.operators.space import ravel
 
 _MAX_TRIES = 8  # of a factorisation, with ten times the shift each
 # Each stack costs time to compile. A factor joins that of a larger one if padding it costs little to run.
 _PADDING, _SMALL = 1.1, 130
+# Rounding moves the eigenvalues of a factor of size n and mean eigenvalue 1 by about n·ε at most.
+_ROUNDING_MARGIN = 4
 
 
 def diagonals(factors: Sequence[Array]) -> Array:
@@ -38,19 +41,56 @@ def shifted_inverses(factors: Sequence[Array], scales: Array, shifts: Array, mes
     groups = np.split(np.arange(len(scales)), np.cumsum([len(factor) for factor in factors])[:-1])
     inverses = {}
     for members in _stacks(factors):
-        stack = jnp.concatenate([_padded(factors[i], factors[members[0]].shape[1]) for i in members])
-        own = np.concatenate([groups[i] for i in members])
+        stack, own = _stacked(factors, members), np.concatenate([groups[i] for i in members])
         if stack.ndim == 2:
             stack = 1 / (times(scales[own], stack) + shifts[own][:, None])
         else:
-            stack = sharding.divided(_inverses, mesh, times(scales[own], stack), shifts[own])
-        for i in members:
-            inverses[i], stack = stack[tuple(map(slice, factors[i].shape))], stack[len(factors[i]) :]
+            each = functools.partial(each_matrix, _inverse)
+            stack = sharding.divided(each, mesh, times(scales[own], stack), shifts[own])
+        inverses |= _unstacked(stack, factors, members)
     return [inverses[i] for i in range(len(factors))]
 
 
+def relative_inverses(
+    factors: Sequence[Array], used: Sequence[Array], damping: Array, mesh: Any
+) -> tuple[list[Array], Array]:
+    """(X/x̄ + damping·I)⁻¹ for each group X of each factor, and whether all of them are finite.
+
+    x̄ is the mean eigenvalue. Only the rows and columns that are `used`, `[groups, n]`, count. The others get
+    the identity, and so does a factor of zeros. All of the arithmetic is done on whole stacks, so that what
+    is compiled hardly grows with the number of factors.
+    """
+    inverses, finite = {}, []
+    for members in _stacks(factors):
+        if factors[members[0]].ndim == 2:
+            for i in members:
+                scale, shift = _scale_and_shift(factors[i], used[i], damping, 1)
+                inverses[i] = 1 / (scale * factors[i] + shift)
+                finite.append(jnp.isfinite(inverses[i].sum(1)))
+            continue
+        stack, rows = _stacked(factors, members), _stacked(used, members)
+        scale, shift = _scale_and_shift(diagonal_of(stack), rows, damping, rows.sum(1, keepdims=True))
+        stack = jnp.where(rows[:, None], scale[..., None] * stack, 0)
+        stack = sharding.divided(functools.partial(each_matrix, _inverse), mesh, stack, shift)
+        inverses |= _unstacked(stack, factors, members)
+        finite.append(jnp.isfinite(stack[:, 0, 0]))  # a failed factorisation leaves no entry finite
+    return [inverses[i] for i in range(len(factors))], jnp.concatenate(finite).all()
+
+
+def _scale_and_shift(diagonal: Array, used: Array, damping: Array, size: Any) -> tuple[Array, Array]:
+    """For each row of each group, 1/x̄ and the damping with a margin for rounding, or else 0 and 1."""
+    info = jnp.finfo(diagonal.dtype)
+    mean = diagonal.mean(1, keepdims=True, where=used)
+    known = used & (mean > info.tiny)
+    margin = _ROUNDING_MARGIN * info.eps * jnp.asarray(size, diagonal.dtype)
+    return jnp.where(known, 1 / mean, 0), jnp.where(known, damping + margin, 1)
+
+
 def shifted_cholesky(matrix: Array, shift: Array) -> tuple[Array, Array]:
-    """The Cholesky factor of matrix + shift·I, and the shift, which grows until rounding lets that exist."""
+    """The Cholesky factor of matrix + shift·I, and the shift, which grows until rounding lets that exist.
+
+    The shift is one number, or one for each row.
+    """
 
     def failed(carry: tuple[Array, Array, Array]) -> Array:
         tries, lower, _ = carry
@@ -59,20 +99,17 @@ def shifted_cholesky(matrix: Array, shift: Array) -> tuple[Array, Array]:
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         tries, _, shift = carry
         shift = jnp.where(tries > 0, 10 * shift, shift)
-        shifted = matrix + shift * jnp.eye(len(matrix), dtype=matrix.dtype)
+        shifted = matrix + shift.reshape(-1, 1) * jnp.eye(len(matrix), dtype=matrix.dtype)
         return tries + 1, jnp.linalg.cholesky(shifted, symmetrize_input=False), shift
 
     return jax.lax.while_loop(failed, attempt, (jnp.int32(0), jnp.full_like(matrix, jnp.nan), shift))[1:]
 
 
-def _inverses(matrices: Array, shifts: Array) -> Array:
-    def inverse(matrix: Array, shift: Array) -> Array:
-        """L⁻ᵀ·L⁻¹, for the Cholesky factor L."""
-        identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-        half = jax.scipy.linalg.solve_triangular(shifted_cholesky(matrix, shift)[0], identity, lower=True)
-        return half.T @ half
-
-    return each_matrix(inverse, matrices, shifts)
+def _inverse(matrix: Array, shift: Array) -> Array:
+    """L⁻ᵀ·L⁻¹, for the Cholesky factor L of the shifted matrix."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    half = jax.scipy.linalg.solve_triangular(shifted_cholesky(matrix, shift)[0], identity, lower=True)
+    return half.T @ half
 
 
 def _stacks(factors: Sequence[Array]) -> list[list[int]]:
@@ -89,5 +126,14 @@ def _stacks(factors: Sequence[Array]) -> list[list[int]]:
     return stacks
 
 
-def _padded(factor: Array, size: int) -> Array:
-    return jnp.pad(factor, [(0, 0)] + [(0, size - factor.shape[1])] * (factor.ndim - 1))
+def _stacked(arrays: Sequence[Array], members: list[int]) -> Array:
+    """The groups of all members, each padded with zeros to the size of the first."""
+    size, ndim = arrays[members[0]].shape[1], arrays[members[0]].ndim
+    return jnp.concatenate(
+        [jnp.pad(arrays[i], [(0, 0)] + [(0, size - arrays[i].shape[1])] * (ndim - 1)) for i in members]
+    )
+
+
+def _unstacked(stack: Array, factors: Sequence[Array], members: list[int]) -> dict[int, Array]:
+    parts = jnp.split(stack, np.cumsum([len(factors[i]) for i in members])[:-1])
+    return {i: part[tuple(map(slice, factors[i].shape))] for i, part in zip(members, parts, strict=True)}

@@ -16,7 +16,7 @@ from natgrad.model import Data, Objective, as_data, shapes_of
 from natgrad.operators.space import Leaves, Space, working_dtype
 from natgrad.optimizer import arguments
 from natgrad.optimizer.arguments import Hyperparameters
-from natgrad.optimizer.preconditioner import Preconditioner
+from natgrad.optimizer.preconditioner import Preconditioner, whitened
 from natgrad.optimizer.sizing import on_matrices, scale_by_balance, scale_to_size
 from natgrad.optimizer.state import Diagnostics
 from natgrad.optimizer.whitening import initial_whitening, refreshed
@@ -25,6 +25,8 @@ from natgrad.sharding import auto_sharded, mesh_of, placed_like
 VERSION = 2
 
 _WARM_UP = 5  # steps over which the rate rises, while the factors rest on few batches
+_FIRST_HORIZON, _LAST_HORIZON = 4, 20  # steps that the momentum averages
+_MAX_SPEED_UP = 1.5  # of the rate on gradients that agree, over its first value on noisy ones
 _MAX_FACTOR_SIZE = 4096  # beyond this, inverting a factor outweighs the steps in between
 
 
@@ -35,9 +37,10 @@ class KfacState(NamedTuple):
     step: Array  # what schedules read: skipped steps count
     taken: Array  # the steps that were not skipped
     momentum: PyTree
+    noise: Array  # the norm that the momentum would have if the gradients were unrelated
     whitening: Any  # a WhiteningState
     shares: Any  # of `scale_by_balance`
-    peaks: Array  # of `scale_to_size`
+    peaks: Any  # of `scale_to_size`
     diagnostics: Diagnostics
 
 
@@ -59,6 +62,8 @@ def kfac(
         V = U with its largest singular values and columns levelled
         θ ← θ − rate · (size · V/‖V‖ + weight_decay · θ)        size grows with the layer's width and ‖θ‖
 
+    The rate is `learning_rate` times a few percent: more while successive gradients agree, less on noise.
+
     Call `tx.update(grads, state, params, batch=batch)`. The gradients may be those of any loss, at any scale,
     and the batch needs no targets. With `penalty=`, an `EWC` whose gradient is not in `grads`, the update
     adds that gradient to them and the penalty's curvature to the factors. A leaf whose `grads` are all zero
@@ -68,7 +73,7 @@ def kfac(
         model: The model whose Fisher gives the factors A and G.
         batch: An example batch. Only its shapes are read.
         learning_rate: Start at 1, and decay it to zero. The first five steps warm up by themselves.
-        weight_decay: Decoupled: a step takes rate·weight_decay·θ off, for a rate of up to 0.07·learning_rate.
+        weight_decay: Decoupled: a step takes rate·weight_decay·θ off.
         mask: Which parameters decay, as in `optax.adamw`: a tree of booleans, or a function that gives one.
         damping: Added to each factor, as a share of its mean eigenvalue.
         max_factor_size: A larger factor keeps only its diagonal. None stands for 4,096.
@@ -122,16 +127,15 @@ def _step(
     decays: list[Array],
 ) -> tuple[PyTree, KfacState]:
     fisher, preconditioner = _curvature(limit, model, params, data)
-    layers, dtype, space = preconditioner.layers, preconditioner.dtype, Space.of(params)
+    layers, dtype = preconditioner.layers, preconditioner.dtype
     learning_rate, damping, weight_decay = (
         jnp.asarray(x, dtype) for x in (given.learning_rate, given.damping, given.weight_decay)
     )
     gradient = arguments.as_leaves(grads, params)
     frozen = arguments.frozen_leaves(gradient)
     gradient = arguments.with_penalty_gradient(gradient, penalty, params, frozen)
-    largest = jnp.stack([arguments.largest_entry(g) for g in gradient]).max()
-    # Padding alone is no step. With a gradient, it is the last micro-batch of an accumulation.
-    usable = fisher.valid & jnp.isfinite(largest) & (fisher.has_weight | (largest > 0))
+    magnitude = jnp.stack([arguments.total_magnitude(g) / max(g.size, 1) for g in gradient]).sum()
+    finite = jnp.isfinite(magnitude) & jnp.isfinite(learning_rate) & jnp.isfinite(weight_decay)
     whitening, usable = refreshed(
         state.whitening,
         preconditioner,
@@ -140,42 +144,50 @@ def _step(
         damping=damping,
         penalty=penalty,
         frozen=frozen,
-        usable=usable,
+        # Padding alone is no step. With a gradient, it is the last micro-batch of an accumulation.
+        usable=fisher.valid & finite & (fisher.has_weight | (magnitude > 0)),
     )
 
-    beta = _momentum_at(state.taken.astype(dtype))
-    rate = learning_rate * _rate_at(state.taken.astype(dtype), fisher)
-    unit = jnp.maximum(
-        state.peaks.max(), jnp.maximum(largest, jnp.finfo(dtype).tiny)
-    )  # keeps squares in range
+    taken, momentum = state.taken.astype(dtype), jax.tree.leaves(state.momentum)
+    unit = jnp.maximum(jnp.maximum(state.noise, magnitude), jnp.finfo(dtype).tiny)  # keeps squares in range
+    beta = 1 - 1 / _horizon_at(taken)
+    agreement = jnp.where(state.noise > 0, _norm(momentum, unit) / state.noise, 1)
+    rate = learning_rate * _rate_at(taken, agreement, _targets_in_a_row(fisher))
+    without_frozen = optax.stateless(lambda leaves, _: arguments.zero_frozen(leaves, frozen))
     chain = optax.chain(
         optax.trace(beta, nesterov=True),
         optax.scale(1 / unit),
-        optax.stateless(
-            lambda m, _: arguments.zero_frozen(preconditioner.apply(whitening.inverse, m), frozen)
-        ),
+        without_frozen,
         on_matrices(
-            layers,
+            preconditioner,
+            optax.stateless(lambda matrices, _: whitened(whitening.inverse, matrices)),
             scale_by_balance(layers, None if penalty is None else whitening.data_shares),
-            scale_to_size(layers, space.shapes, beta, unit),
+            scale_to_size(preconditioner, beta, unit),
         ),
         _add_decayed_weights(weight_decay, decays),
         optax.scale(-rate),
-    )
-    old, empty = (jax.tree.leaves(state.momentum), state.shares, state.peaks), optax.EmptyState()
-    weights = arguments.zero_frozen([x.astype(dtype) for x in space.flatten(params)], frozen)
-    step, (trace, _, _, sizing, _, _) = chain.update(
-        gradient, (optax.TraceState(old[0]), empty, empty, old[1:], empty, empty), weights
+        without_frozen,
     )
 
-    step_norm = optax.tree.norm(step)
-    usable &= jnp.isfinite(step_norm)
-    momentum, shares, peaks = optax.tree.where(usable, (trace.trace, *sizing), old)
+    def take(momentum: Leaves, shares: Any, peaks: Any) -> tuple[Any, ...]:
+        weights, empty = (
+            arguments.zero_frozen(arguments.as_leaves(params, params), frozen),
+            optax.EmptyState(),
+        )
+        old = optax.TraceState(momentum), empty, empty, (empty, shares, peaks), empty, empty, empty
+        step, (trace, _, _, (_, shares, peaks), *_) = chain.update(gradient, old, weights)
+        return step, trace.trace, shares, peaks
+
+    def skip(*old: Any) -> tuple[Any, ...]:
+        return list(map(jnp.zeros_like, gradient)), *old
+
+    step, momentum, shares, peaks = jax.lax.cond(usable, take, skip, momentum, state.shares, state.peaks)
     updates = arguments.as_updates(step, grads, params, usable=usable, readable=state.version == VERSION)
     return updates, state._replace(
         step=state.step + 1,
         taken=state.taken + jnp.where(usable, 1, 0),
         momentum=jax.tree.unflatten(jax.tree.structure(state.momentum), momentum),
+        noise=jnp.where(usable, jnp.hypot(beta * state.noise, _norm(gradient, unit)), state.noise),
         whitening=whitening,
         shares=shares,
         peaks=peaks,
@@ -183,7 +195,7 @@ def _step(
             damping=whitening.damping,
             rate=jnp.where(usable, rate, 0),
             momentum=beta,
-            step_norm=jnp.where(usable, step_norm, 0),
+            step_norm=optax.tree.norm(step),
             skipped=state.diagnostics.skipped + jnp.where(usable, 0, 1),
         ),
     )
@@ -194,22 +206,36 @@ def _compiled_step(limit: int, model: Objective, grads: PyTree, state: KfacState
     return auto_sharded(functools.partial(_step, limit, model), grads, state, *args, like=(grads, state))
 
 
-def _momentum_at(step: Array) -> Array:
-    """β = 1 − 1/horizon. Gradients go stale fast at first, so the horizon grows from 4 steps to 20."""
-    return 1 - 1 / jnp.minimum(4 + step / 50, 20)
+def _horizon_at(step: Array) -> Array:
+    """1/(1 − β). It grows, since gradients go stale fast at first, and their noise matters later."""
+    return jnp.minimum(_FIRST_HORIZON + step / 50, _LAST_HORIZON)
 
 
-def _rate_at(step: Array, fisher: BatchFisher) -> Array:
-    """A step's share of its layer's size: 0.0566 for one target in a row, and up to 0.07 for many.
+def _rate_at(step: Array, agreement: Array, targets: int) -> Array:
+    """A step's share of its layer's size.
 
-    More targets make a gradient less noisy. More rows do too, but `optax.MultiSteps` hides how many rows a
-    gradient came from.
+        rate = (0.09 − 0.038/targets) · min(1.5, √(4/horizon) · max(agreement, 1))
+
+    Averaging shrinks noise by the root of the horizon, and the rate shrinks with it. The agreement is the
+    momentum's norm over what unrelated gradients would give it, so it is about 1 for noise. It rises on whole
+    data sets and early in a run, and takes the place of the number of rows, which `optax.MultiSteps` hides.
     """
-    targets = max(
+    share = jnp.sqrt(_FIRST_HORIZON / _horizon_at(step)) * jnp.maximum(agreement, 1)
+    warm = jnp.minimum((step + 1) / _WARM_UP, 1)
+    return (0.09 - 0.038 / targets) * jnp.minimum(share, _MAX_SPEED_UP) * warm
+
+
+def _targets_in_a_row(fisher: BatchFisher) -> int:
+    """1 for a classifier. Many tokens or pixels make a gradient less noisy."""
+    return max(
         math.prod(part.outputs.shape[1 : part.outputs.ndim - part.model.likelihood.event_ndim])
         for part in fisher.parts
     )
-    return (0.07 - 0.0134 / targets) * jnp.minimum((step + 1) / _WARM_UP, 1)
+
+
+def _norm(leaves: Leaves, unit: Array) -> Array:
+    """The norm of leaves of about the size of `unit`, whose own squares may be out of range."""
+    return unit * optax.tree.norm(optax.tree.scale(1 / unit, leaves))
 
 
 def _decays(mask: Any, params: PyTree) -> list[Any]:
@@ -235,16 +261,16 @@ def _curvature(limit: int, model: Objective, params: PyTree, data: Any) -> tuple
     return fisher, Preconditioner(fisher.layers, shapes, working_dtype(params), mesh_of((params, data)))
 
 
-def _initial_parts(limit: int, model: Objective, params: PyTree, data: Any) -> tuple[Any, Any, Array]:
+def _initial_parts(limit: int, model: Objective, params: PyTree, data: Any) -> tuple[Any, Any, Any]:
     """The state's `whitening`, `shares` and `peaks`."""
     _, preconditioner = _curvature(limit, model, params, data)
-    layers, shapes = preconditioner.layers, preconditioner.shapes
-    sizing = on_matrices(layers, scale_by_balance(layers, None), scale_to_size(layers, shapes, 0.0, 1.0))
-    shares, peaks = sizing.init([jnp.zeros(shape, preconditioner.dtype) for shape in shapes])
+    matrices = preconditioner.matrices([jnp.zeros(s, preconditioner.dtype) for s in preconditioner.shapes])
+    shares = scale_by_balance(preconditioner.layers, None).init(matrices)
+    peaks = scale_to_size(preconditioner, 0.0, 1.0).init(matrices)
     return initial_whitening(preconditioner), shares, peaks
 
 
-def _initial_state(params: PyTree, whitening: Any, shares: Any, peaks: Array) -> KfacState:
+def _initial_state(params: PyTree, whitening: Any, shares: Any, peaks: Any) -> KfacState:
     dtype, space = working_dtype(params), Space.of(params)
 
     def zeros(count: int, dtype: Any) -> list[Array]:
@@ -252,5 +278,5 @@ def _initial_state(params: PyTree, whitening: Any, shares: Any, peaks: Array) ->
 
     momentum = space.unflatten(placed_like([jnp.zeros(shape, dtype) for shape in space.shapes], params))
     report = Diagnostics(*zeros(6, dtype), *zeros(2, jnp.int32))
-    step, taken = zeros(2, jnp.int32)
-    return KfacState(jnp.int32(VERSION), step, taken, momentum, whitening, shares, peaks, report)
+    step, taken, noise = *zeros(2, jnp.int32), *zeros(1, dtype)
+    return KfacState(jnp.int32(VERSION), step, taken, momentum, noise, whitening, shares, peaks, report)

@@ -3,7 +3,7 @@
 A and G are running means of the factors of the layer's Fisher, F ≈ A ⊗ G. A leaf outside the layers is
 divided by its diagonal Fisher. The optimizers differ in when they estimate and invert, and in how they damp:
 
-    kfac               (A + d·ā·I)⁻¹·M·(G + d·ḡ·I)⁻¹, up to its scale   `relatively_damped`
+    kfac               (A + d·ā·I)⁻¹·M·(G + d·ḡ·I)⁻¹, up to its scale   `Preconditioner.relative_inverse`
     natural_gradient   (A + π·ā·I)⁻¹·M·(G + π·ḡ·I)⁻¹, π = √(d/(ā·ḡ))    `Preconditioner.damped_inverse`
 
 Here d is the damping, and ā and ḡ are the factors' mean eigenvalues.
@@ -36,10 +36,9 @@ from natgrad.operators.blocks import (
 )
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Leaves
-from natgrad.optimizer.inverses import diagonals, mean_eigenvalues, shifted_inverses
+from natgrad.optimizer.inverses import diagonals, mean_eigenvalues, relative_inverses, shifted_inverses
 
-# Rounding moves the eigenvalues of a factor of size n and mean eigenvalue 1 by about n·ε at most.
-_ROUNDING_MARGIN = 4
+Matrices = list[Array]  # each is [groups, inputs, outputs]
 
 
 class Blocks(NamedTuple):
@@ -81,11 +80,16 @@ class Preconditioner:
     def blocks(self) -> list[Block]:
         return [layer.block for layer in self.layers]
 
-    def zeros(self) -> Blocks:
+    @property
+    def outside(self) -> list[int]:
+        """The leaves that are in no layer."""
         taken = {leaf for block in self.blocks for leaf in block.leaves}
+        return [i for i in range(len(self.shapes)) if i not in taken]
+
+    def zeros(self) -> Blocks:
         factors = [[jnp.zeros(shape, self.dtype) for shape in layer.factor_shapes] for layer in self.layers]
-        diagonal = [None if i in taken else jnp.zeros(s, self.dtype) for i, s in enumerate(self.shapes)]
-        return Blocks(tuple((a, g) for a, g in factors), tuple(diagonal))
+        diagonal = {i: jnp.zeros(self.shapes[i], self.dtype) for i in self.outside}
+        return Blocks(tuple((a, g) for a, g in factors), tuple(map(diagonal.get, range(len(self.shapes)))))
 
     def init(self) -> PreconditionerState:
         return PreconditionerState(self.zeros(), self.zeros())
@@ -103,11 +107,18 @@ class Preconditioner:
         return optax.tree.where(finite, running_mean(mean, new, weight), mean), finite
 
     def apply(self, inverse: Blocks, gradient: Leaves) -> Leaves:
-        """A⁻¹·M·G⁻¹ for each layer, and the quotient by the diagonal for each other leaf."""
-        pairs = zip(self.blocks, inverse.factors, strict=True)
-        matrices = [sandwich(a, block.gather(gradient), g) for block, (a, g) in pairs]
-        rest = [None if d is None else d * x for d, x in zip(inverse.diagonal, gradient, strict=True)]
-        return assemble(self.blocks, matrices, rest)
+        return self.leaves(whitened(inverse, self.matrices(gradient)))
+
+    def matrices(self, leaves: Leaves) -> Matrices:
+        """One for each layer, and then a single column for each leaf outside the layers."""
+        columns = [leaves[i].reshape(1, -1, 1) for i in self.outside]
+        return [block.gather(leaves) for block in self.blocks] + columns
+
+    def leaves(self, matrices: Matrices) -> Leaves:
+        """The inverse of `matrices`."""
+        count = len(self.layers)
+        rest = {i: x.reshape(self.shapes[i]) for i, x in zip(self.outside, matrices[count:], strict=True)}
+        return assemble(self.blocks, matrices[:count], list(map(rest.get, range(len(self.shapes)))))
 
     @precise
     def with_penalty(self, curvature: Blocks, hessian: Operator | None) -> Blocks:
@@ -143,9 +154,7 @@ class Preconditioner:
         def restricted(a: Array, block: Block) -> Array:
             if block.bias is None:
                 return a
-            size = a.shape[1]
-            rows = jnp.where(np.arange(size) < size - 1, frozen[block.weight], frozen[block.bias])
-            rows = (rows & ~rows.all())[None]  # an idle layer keeps its factors for when it is used again
+            rows = _frozen_rows(block, frozen)
             filler = jnp.where(rows, diagonal_of(a).mean(1, keepdims=True, where=~rows), 0)
             return jnp.where(
                 rows if a.ndim == 2 else rows[:, None] | rows[..., None], in_form(filler, a.ndim), a
@@ -155,15 +164,20 @@ class Preconditioner:
         return curvature._replace(factors=tuple((restricted(a, block), g) for (a, g), block in pairs))
 
     @precise
-    def normalised_inverse(self, curvature: Blocks) -> Blocks:
-        """(X/x̄)⁻¹ for each factor or diagonal X. One that is zero gives the identity."""
-        factors, info = jax.tree.leaves(_as_factors(curvature)), jnp.finfo(self.dtype)
-        means = mean_eigenvalues(factors)
-        sizes = np.concatenate([[x.shape[1] if x.ndim == 3 else 1] * len(x) for x in factors])
-        shifts = _ROUNDING_MARGIN * info.eps * sizes.astype(self.dtype)
-        known = means > info.tiny
-        scales, shifts = jnp.where(known, 1 / means, 0), jnp.where(known, shifts, 1)
-        return _shaped_like(shifted_inverses(factors, scales, shifts, self.mesh), curvature)
+    def relative_inverse(
+        self, curvature: Blocks, damping: Array, frozen: Sequence[Array]
+    ) -> tuple[Blocks, Array]:
+        """(X/x̄ + damping·I)⁻¹ for each factor or diagonal X, and whether all are finite.
+
+        The rows of A that belong to a frozen weight or bias are left out, as in `without_frozen`.
+        """
+        factors = jax.tree.leaves(_as_factors(curvature))
+        used = [jnp.ones(x.shape[:2], bool) for x in factors]
+        for i, block in enumerate(self.blocks):
+            if block.bias is not None:
+                used[2 * i] &= ~_frozen_rows(block, frozen)
+        inverses, finite = relative_inverses(factors, used, damping, self.mesh)
+        return _shaped_like(inverses, curvature), finite
 
     @precise
     def damped_inverse(
@@ -195,6 +209,12 @@ class Preconditioner:
         return Blocks(tuple(zip(inverses[:count], inverses[count:], strict=True)), diagonal)
 
 
+def whitened(inverse: Blocks, matrices: Matrices) -> Matrices:
+    """A⁻¹·M·G⁻¹ for each layer, and the quotient by the diagonal for each other leaf."""
+    sides = [*inverse.factors, *((d.reshape(1, -1), None) for d in inverse.diagonal if d is not None)]
+    return [sandwich(a, m, g) for (a, g), m in zip(sides, matrices, strict=True)]
+
+
 def relatively_damped(curvature: Blocks, damping: Scalar) -> Blocks:
     """X + damping·x̄·I for each factor or diagonal X."""
 
@@ -203,6 +223,12 @@ def relatively_damped(curvature: Blocks, damping: Scalar) -> Blocks:
         return factor + in_form(jnp.broadcast_to(shift, factor.shape[:2]), factor.ndim)
 
     return _shaped_like([damped(x) for x in jax.tree.leaves(_as_factors(curvature))], curvature)
+
+
+def _frozen_rows(block: Block, frozen: Any) -> Array:
+    """`[1, rows]`, for a block with a bias. An idle layer has none: it keeps its factors for its next use."""
+    weight, bias, size = frozen[block.weight], frozen[block.bias], block.sizes[1]
+    return jnp.where(np.arange(size) < size - 1, weight & ~bias, bias & ~weight)[None]
 
 
 def _as_factors(blocks: Blocks) -> Blocks:

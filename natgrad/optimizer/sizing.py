@@ -1,10 +1,10 @@
 """The pieces of `kfac` that turn each layer's whitened direction into a step: its balance and its size.
 
-Both work on a list of arrays [groups, inputs, outputs], which `on_matrices` makes of the parameters' leaves:
-one for each layer, and then a single column for each leaf outside the layers.
+Both work on a list of arrays [groups, inputs, outputs], which `on_matrices` makes of the parameters' leaves.
+No formula here reads across layers, so XLA compiles the kernels of each shape only once.
 """
 
-import itertools
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,10 +16,9 @@ from jax import Array
 
 from natgrad.checks import Scalar
 from natgrad.estimation.layers import Layer
-from natgrad.operators.blocks import assemble, times
+from natgrad.operators.blocks import times
 from natgrad.operators.space import Leaves
-
-Matrices = list[Array]
+from natgrad.optimizer.preconditioner import Matrices, Preconditioner
 
 # p(s) = 3.4445 − 4.775·s + 2.0315·s², from Jordan et al., "Muon: an optimizer for hidden layers" (2024).
 _NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
@@ -29,21 +28,14 @@ _PEAK_SLACK = 3.0  # how many times a direction's norm may lie below its peak be
 
 
 def on_matrices(
-    layers: Sequence[Layer], *pieces: optax.GradientTransformation
+    preconditioner: Preconditioner, *pieces: optax.GradientTransformation
 ) -> optax.GradientTransformation:
     """The chain of `pieces`, which take matrices, as a transformation of a list of leaves."""
-    chain, blocks = optax.chain(*pieces), [layer.block for layer in layers]
-    taken = {leaf for block in blocks for leaf in block.leaves}
-
-    def matrices(leaves: Leaves) -> Matrices:
-        columns = [x.reshape(1, -1, 1) for i, x in enumerate(leaves) if i not in taken]
-        return [block.gather(leaves) for block in blocks] + columns
+    chain, matrices = optax.chain(*pieces), preconditioner.matrices
 
     def update(updates: Leaves, state: Any, params: Leaves) -> tuple[Leaves, Any]:
         steps, state = chain.update(matrices(updates), state, matrices(params))
-        columns = iter(steps[len(blocks) :])
-        rest = [None if i in taken else next(columns).reshape(x.shape) for i, x in enumerate(updates)]
-        return assemble(blocks, steps[: len(blocks)], rest), state
+        return preconditioner.leaves(steps), state
 
     return optax.GradientTransformation(lambda params: chain.init(matrices(params)), update)
 
@@ -68,8 +60,8 @@ def scale_by_balance(
         directions, shares = list(updates), list(state)
         for i, layer in enumerate(layers):
             level = updates[i] if _is_table(layer) else _levelled(updates[i])
-            shares[i] = _SHARE_MEMORY * shares[i] + (1 - _SHARE_MEMORY) * _over_mean((level**2).sum(1))
-            directions[i] = level * jax.lax.rsqrt(_over_mean(shares[i]) + _SHARE_FLOOR)[:, None]
+            shares[i], weights = _column_weights(shares[i], (level * level).sum(1), _squares(updates[i]))
+            directions[i] = level * weights[:, None]
             if data_shares is not None:
                 directions[i] = times(data_shares[i], directions[i]) + times(1 - data_shares[i], updates[i])
         return directions, tuple(shares)
@@ -78,7 +70,7 @@ def scale_by_balance(
 
 
 def scale_to_size(
-    layers: Sequence[Layer], shapes: Sequence[tuple[int, ...]], decay: Scalar, unit: Scalar
+    preconditioner: Preconditioner, decay: Scalar, unit: Scalar
 ) -> optax.GradientTransformation:
     """Give each layer's direction V a size of its own, whatever the gradient's scale.
 
@@ -91,33 +83,31 @@ def scale_to_size(
 
     The state is the peak of each group of each matrix. The directions come in multiples of `unit`.
     """
-    taken = {leaf for layer in layers for leaf in layer.block.leaves}
-    others = [shape for i, shape in enumerate(shapes) if i not in taken]
-    # A leaf outside the layers counts as one whose outputs run along its longest axis.
-    unit_norms = [*map(_unit_norm, layers), *(math.sqrt(max((1, *shape))) for shape in others)]
-    tables = [*map(_is_table, layers), *(False for _ in others)]
+    rules = [
+        (_unit_norm(layer), _table_norms if _is_table(layer) else _norms) for layer in preconditioner.layers
+    ]
+    for i in preconditioner.outside:  # such a leaf counts as a layer whose outputs run along its longest axis
+        s = math.sqrt(max((1, *preconditioner.shapes[i])))
+        rules.append((s, functools.partial(_entry_norms, s)))
 
-    def init(params: Matrices) -> Array:
-        return jnp.zeros(sum(map(len, params)), params[0].dtype)
+    def init(params: Matrices) -> tuple[Array, ...]:
+        return tuple(jnp.zeros(len(x), x.dtype) for x in params)
 
-    def update(updates: Matrices, peaks: Array, params: Matrices) -> tuple[Matrices, Array]:
-        pairs = zip(updates, tables, strict=True)
-        norms = jnp.concatenate([_table_norms(v) if table else _norms(v) for v, table in pairs])
-        peaks = jnp.maximum(norms, decay**0.5 * peaks / unit)
-        divisors = jnp.maximum(norms, peaks / _PEAK_SLACK)
-        s = jnp.array(
-            [x for x, v in zip(unit_norms, updates, strict=True) for _ in range(len(v))], peaks.dtype
-        )
-        sizes = jnp.sqrt(s * jnp.maximum(s, jnp.concatenate([_norms(theta) for theta in params])))
-        scales = jnp.where(divisors == 0, 0, sizes / divisors)
-        ends = list(itertools.accumulate(map(len, updates)))
-        return list(map(times, jnp.split(scales, ends[:-1]), updates)), unit * peaks
+    def update(updates: Matrices, state: tuple[Array, ...], params: Matrices) -> tuple[Matrices, Any]:
+        steps, peaks = [], []
+        for v, theta, old, (s, norms) in zip(updates, params, state, rules, strict=True):
+            norm, size = norms(v), jnp.sqrt(s * jnp.maximum(s, _norms(theta)))
+            peaks.append(jnp.maximum(unit * norm, decay**0.5 * old))
+            divisor = jnp.maximum(norm, peaks[-1] / _PEAK_SLACK / unit)
+            steps.append(times(jnp.where(divisor == 0, 0, size / divisor), v))
+        return steps, tuple(peaks)
 
     return optax.GradientTransformation(init, update)
 
 
+@jax.jit  # so that layers of one shape are traced once
 def _levelled(direction: Array) -> Array:
-    """Two Newton–Schulz steps on each matrix of a stack, at its own norm. Both act on the shorter side.
+    """Two Newton–Schulz steps on each matrix of a stack. Both act on the Gram matrix of its shorter side.
 
     For X = U/‖U‖, a step is X ← p(X·Xᵀ)·X, which maps each singular value σ to σ·p(σ²). Small ones grow
     3.4-fold, and none passes 1.21. Five steps, as in Muon, make nearly all of them equal. Two cut down those
@@ -126,16 +116,26 @@ def _levelled(direction: Array) -> Array:
 
     def polynomial(gram: Array) -> Array:
         a, b, c = _NEWTON_SCHULZ
-        return a * jnp.eye(gram.shape[1], dtype=gram.dtype)[None] + b * gram + c * gram @ gram
+        return a * jnp.eye(gram.shape[1], dtype=gram.dtype)[None] + b * gram + c * (gram @ gram)
 
     wide = direction.shape[1] <= direction.shape[2]
     gram = direction @ direction.mT if wide else direction.mT @ direction
-    gram = gram / jnp.maximum(jnp.trace(gram, axis1=1, axis2=2), jnp.finfo(gram.dtype).tiny)[:, None, None]
+    gram = gram / jnp.maximum(_squares(direction), jnp.finfo(gram.dtype).tiny)[:, None, None]
     first = polynomial(gram)
     both = polynomial(first @ gram @ first) @ first
-    result = both @ direction if wide else direction @ both
-    before, after = _norms(direction), _norms(result)
-    return times(jnp.where(after > 0, before / after, 1), result)
+    return both @ direction if wide else direction @ both
+
+
+@jax.jit
+def _column_weights(shares: Array, columns: Array, wanted: Array) -> tuple[Array, Array]:
+    """The new shares, from the squared norms of the levelled `columns`, and what multiplies each column.
+
+    The weights also bring the levelled matrix back to the `wanted` squared norm, which it had before.
+    """
+    shares = _SHARE_MEMORY * shares + (1 - _SHARE_MEMORY) * _over_mean(columns)
+    total = columns.sum(1)
+    restore = jnp.where(total > 0, wanted / total, 1)
+    return shares, jnp.sqrt(restore[:, None] / (_over_mean(shares) + _SHARE_FLOOR))
 
 
 def _unit_norm(layer: Layer) -> float:
@@ -152,8 +152,22 @@ def _is_table(layer: Layer) -> bool:
     return all(site.kind == "lookup" for site in layer.sites)
 
 
+def _squares(matrices: Array) -> Array:
+    return (matrices * matrices).sum((1, 2))
+
+
 def _norms(matrices: Array) -> Array:
-    return jnp.sqrt((matrices**2).sum((1, 2)))
+    return jnp.sqrt(_squares(matrices))
+
+
+def _entry_norms(unit_norm: float, column: Array) -> Array:
+    """The norm of a leaf outside the layers, raised so that no entry moves much further than an output.
+
+    One entry of a norm's scale or bias moves an output by itself, for every example at once. The largest of n
+    normal entries is about √(2·ln(n/2)) times their root mean square.
+    """
+    n = max(column.size, 2)
+    return _norms(column) * max(1, unit_norm * math.sqrt(2 * math.log(n / 2) / n))
 
 
 def _table_norms(table: Array) -> Array:

@@ -5,6 +5,7 @@ Only the shapes of the factors matter, so the direction has no meaningful length
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -16,9 +17,10 @@ from natgrad.operators.blocks import trace_of
 from natgrad.optimizer import arguments
 from natgrad.optimizer.preconditioner import Blocks, Preconditioner, relatively_damped
 
-PERIOD = 16  # steps between estimates, which spreads the cost of inverting
-_EARLY_ESTIMATES = (0, 1, 2, 4, 8)  # the steps before the first period ends, while the factors change fast
-_ESTIMATE_WEIGHT = 0.4  # of a new estimate in the running mean
+# The factors change fast at first and slowly later, so the gaps between estimates grow, up to the period.
+_EARLY_ESTIMATES = (0, 1, 2, 4, 8, 16, 32, 48, 72, 96, 128, 160, 200, 240, 288, 336, 392, 448)
+PERIOD = 64
+_ESTIMATE_WEIGHT = 0.5  # of a new estimate in the running mean
 _DAMPING_CHANGE = 2.0  # a schedule that moves the damping by this factor has the factors inverted at once
 
 
@@ -37,6 +39,19 @@ def initial_whitening(preconditioner: Preconditioner) -> WhiteningState:
     return WhiteningState(*preconditioner.init(), jnp.int32(0), jnp.zeros((), dtype), jnp.uint32(0), shares)
 
 
+def estimating_steps(steps: int) -> list[int]:
+    """Those of a run's first `steps` steps that estimate and invert the factors."""
+    later = range(_EARLY_ESTIMATES[-1] + PERIOD, steps, PERIOD)
+    return [step for step in (*_EARLY_ESTIMATES, *later) if step < steps]
+
+
+def _due_at(count: Array) -> Array:
+    """The step of the estimate that follows `count` others."""
+    last = len(_EARLY_ESTIMATES) - 1
+    early = jnp.array(_EARLY_ESTIMATES, count.dtype)[jnp.minimum(count, last)]
+    return early + PERIOD * jnp.maximum(count - last, 0)
+
+
 def _estimated(
     state: WhiteningState, preconditioner: Preconditioner, fisher: BatchFisher, step: Array, allowed: Array
 ) -> tuple[WhiteningState, Array, Array]:
@@ -44,12 +59,8 @@ def _estimated(
 
     A batch of padding has no factors, so the estimate waits for the next batch.
     """
-    early = len(_EARLY_ESTIMATES)
     count = state.estimates
-    due_at = jnp.where(
-        count < early, jnp.array(_EARLY_ESTIMATES, count.dtype)[count], PERIOD * (count - early + 1)
-    )
-    due = allowed & fisher.has_weight & (step >= due_at)
+    due = allowed & fisher.has_weight & (step >= _due_at(count))
     weight = jnp.maximum(_ESTIMATE_WEIGHT, 1 / (count + 1).astype(preconditioner.dtype))
     mean, finite = when(
         due,
@@ -77,18 +88,17 @@ def refreshed(
     stale = fresh | moved | (fingerprint != state.fingerprint) | (step == 0)
 
     def invert(old: tuple[WhiteningState, Array]) -> tuple[WhiteningState, Array]:
-        # The damping is relative to the data's Fisher alone, or a stiff penalty would raise it until it
-        # drowned the directions that the penalty leaves free.
-        own = relatively_damped(preconditioner.without_frozen(mean, frozen), damping)
-        total = own
-        if penalty is not None:
+        if penalty is None:
+            inverse, sound = preconditioner.relative_inverse(mean, damping, frozen)
+            shares = jax.tree.map(jnp.ones_like, state.data_shares)
+        else:
+            # The damping is relative to the data's Fisher alone, or a stiff penalty would raise it until it
+            # drowned the directions that the penalty leaves free.
+            own = relatively_damped(preconditioner.without_frozen(mean, frozen), damping)
             total = preconditioner.with_penalty(own, ewc.curvature(penalty))
-            total = preconditioner.without_frozen(total, frozen)
-        inverse = preconditioner.normalised_inverse(total)
-        new = old[0]._replace(
-            inverse=inverse, damping=damping, fingerprint=fingerprint, data_shares=_trace_ratios(own, total)
-        )
-        sound = inverse.is_finite()
+            inverse, sound = preconditioner.relative_inverse(total, jnp.zeros_like(damping), frozen)
+            shares = _trace_ratios(own, preconditioner.without_frozen(total, frozen))
+        new = old[0]._replace(inverse=inverse, damping=damping, fingerprint=fingerprint, data_shares=shares)
         return optax.tree.where(sound, new, old[0]), sound
 
     no_factors: Any = ()  # they stay outside the branch, which would copy them

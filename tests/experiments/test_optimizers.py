@@ -104,7 +104,9 @@ def test_the_benchmark_resumes_and_reports(tmp_path, monkeypatch, capsys):
         return problems._text(lambda p, x: networks.dense(p["head"], p["table"][x]), init, 4, 8, data)
 
     (tmp_path / "text").write_text("a rose is a rose; " * 400)
-    protocol = Protocol("Bigrams", 100, (50, 100), Setting(0.25), Setting(0.25, 0.9, 0.25), (1, 1), turns=1)
+    protocol = Protocol(
+        "Bigrams", 100, (50, 100), Setting(0.25), Setting(0.25, 0.9, 0.25), (1, 1), timed_steps=16
+    )
     monkeypatch.setitem(problems.PROBLEMS, "transformer", tiny)
     monkeypatch.setitem(stages.CPU, "transformer", protocol)
     setup = stages.Setup(data=problems.Data(text=tmp_path / "text"), out=tmp_path)

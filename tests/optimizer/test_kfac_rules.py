@@ -81,6 +81,51 @@ def test_a_step_has_the_norm_of_unit_outputs_or_its_geometric_mean_with_the_laye
     np.testing.assert_allclose([np.linalg.norm(step[name]) for name in ("w", "scale")], size)
 
 
+@pytest.mark.slow
+def test_the_largest_entry_of_a_wide_scale_moves_about_as_far_as_the_rate():
+    scaled, batch = natgrad.Model(lambda s, x: x * s, Gaussian()), natgrad.Batch(np.ones((2, 500)))
+    history = steps(np.random.default_rng(0).normal(size=(30, 500)), np.zeros(500), scaled, batch)
+    assert np.abs(history).max(1).mean() == pytest.approx(1, rel=0.1)
+
+
+def rates(gradients):
+    """Of a model with one target in a row, after the warm-up."""
+    w, batch = np.zeros(gradients.shape[1]), natgrad.Batch(np.ones((8, gradients.shape[1])))
+    tx = natgrad.kfac(LINEAR, batch, max_factor_size=1)
+
+    def step(state, g):
+        _, state = tx.update(g, state, w, batch=batch)
+        return state, natgrad.diagnostics(state).rate
+
+    return np.asarray(jax.jit(lambda g: jax.lax.scan(step, tx.init(w), g)[1])(gradients))[4:]
+
+
+@pytest.mark.slow
+def test_the_rate_stays_high_while_gradients_agree_and_falls_with_the_horizon_on_noise():
+    rng = np.random.default_rng(0)
+    noise, signal = rng.normal(size=(1000, 2000)), rng.normal(size=(1, 2000))
+    floor = 0.052 * np.sqrt(4 / np.minimum(4 + np.arange(4, 1000) / 50, 20))
+    np.testing.assert_allclose(rates(signal + noise / 10), 0.078)
+    np.testing.assert_allclose(rates(noise * rng.lognormal(size=(1000, 1))), floor, rtol=0.07)
+    np.testing.assert_allclose(rates(signal * (-1.0) ** np.arange(1000)[:, None]), floor)
+    between = rates(signal / 4 + noise)[-200:]
+    np.testing.assert_allclose(between, floor[-1] * np.sqrt((1 + 39 / 16) / (1 + 1 / 16)), rtol=0.07)
+
+
+@pytest.mark.slow
+def test_the_factors_are_estimated_ever_more_rarely_but_every_64_steps_at_least():
+    inputs, w = np.random.default_rng(0).normal(size=(700, 2, 4)), np.zeros(4)
+    tx = natgrad.kfac(LINEAR, natgrad.Batch(inputs[0]))
+
+    def step(state, x):
+        return tx.update(w + 1, state, w, batch=natgrad.Batch(x))[::-1]
+
+    updates = np.asarray(jax.lax.scan(step, tx.init(w), inputs)[1])
+    turns = np.diff(updates / np.linalg.norm(updates, axis=1, keepdims=True), axis=0)
+    gaps = np.diff(np.flatnonzero(np.abs(turns).max(1) > 1e-9))
+    assert gaps[0] == 1 and (np.diff(gaps) >= 0).all() and list(gaps[-3:]) == [64] * 3
+
+
 @pytest.mark.parametrize("rows", [1, 5, 50])
 def test_a_row_of_a_table_moves_as_far_however_few_rows_move(rows):
     table = 7 * np.sign(random_tree()["table"]) * (np.arange(50) < rows)[:, None]
