@@ -1,8 +1,10 @@
 """A model's folder in Hugging Face's format: find or download it, and read its settings and weights."""
 
 import contextlib
+import functools
 import glob
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_SETTINGS = ("*config*.json", "modules.json", "tokenizer.json", _INDEX)
+_SETTINGS = ("*config*.json", "modules.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", _INDEX)
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # of layer norms, in models converted from TensorFlow
 
@@ -33,7 +35,7 @@ class Config(dict[str, Any]):
             found = self.get(name)
             if found is not None and found != value and (found or value):
                 rest = f"only {value!r} is supported" if value else "that is not supported"
-                raise ValueError(f"{self.file} sets {name} to {found!r:.100}, and {rest}")
+                raise ValueError(f"{self.file} sets {name} to {found!r:.100}, and {rest}. Choose another model")
 
 
 class ModelFiles:
@@ -46,12 +48,22 @@ class ModelFiles:
             if not isinstance(name, str) or name.startswith(("/", ".", "~")) or self.folder.exists():
                 raise FileNotFoundError(f"{name}: no such folder. Give the one that holds config.json.")
             self.folder = _download(self.name, _SETTINGS)
-        self.config = self.settings("config.json")
-        self.config.require(
+
+    @functools.cached_property
+    def config(self) -> Config:
+        """The settings of a whole model."""
+        config = self.settings("config.json")
+        config.require(
             quantization_config=None, compression_config=None, transformers_weights=_WEIGHTS, auto_map=None
         )
         if self.has("adapter_config.json"):
             raise ValueError("adapter_config.json adds a peft adapter. Merge it in with merge_and_unload")
+        return config
+
+    @property
+    def address(self) -> str:
+        """What finds this model from any working directory."""
+        return str(self.folder.resolve()) if self._local else self.name
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
@@ -68,15 +80,15 @@ class ModelFiles:
         """The settings in `file`. An `optional` file that is absent has none."""
         return Config(file, {} if optional and not self.has(file) else self.json(file))
 
-    def weights(self, prefix: str) -> "Checkpoint":
-        """The tensors of model.safetensors if it is there, or else of the shards that the index names.
+    def weights(self, prefix: str, name: str = _WEIGHTS) -> "Checkpoint":
+        """The tensors of the file `name` if it is there, or else of the shards that the index names.
 
         `prefix` is what their names start with in a model that was saved with a head.
         """
-        self._fetch([_WEIGHTS])
-        if self.has(_WEIGHTS) or not self.has(_INDEX):
-            with _opened(self._path(_WEIGHTS)) as file:
-                places = dict.fromkeys(file.keys(), _WEIGHTS)
+        self._fetch([name])
+        if self.has(name) or not self.has(_INDEX):
+            with _opened(self._path(name)) as file:
+                places = dict.fromkeys(file.keys(), name)
         else:
             places = self.settings(_INDEX)["weight_map"]
             self._fetch(sorted(set(places.values())))
@@ -104,9 +116,21 @@ class Checkpoint:
             *module, last = key.removeprefix(prefix).split(".")
             self._places[".".join([*module, _OLD_NAMES.get(last, last)])] = path, key
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    @property
+    def size(self) -> int:
+        """The number of parameters, from the files' headers alone."""
+        total = 0
+        for path in {path for path, _ in self._places.values()}:
+            with _opened(path) as file:
+                total += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+        return total
+
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._places:
-            raise ValueError(f"the weights lack {name}, which config.json calls for")
+            raise ValueError(f"the weights lack {name}, which config.json calls for. Get the model again")
         path, key = self._places[name]
         with _opened(path) as file:
             if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:

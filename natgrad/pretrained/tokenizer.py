@@ -47,15 +47,7 @@ class Tokenizer:
         import tokenizers
 
         settings = files.settings("tokenizer_config.json", optional=True) | dict(overrides)
-        definition = _with_settings(files.json("tokenizer.json"), settings)
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
-            saved_side = tokenizer.truncation.direction if tokenizer.truncation else "right"
-            tokenizer.padding = tokenizer.truncation = None
-            uncut = tokenizer.compile()
-        except ValueError as error:
-            raise ValueError(f"tokenizer.json cannot be read ({error}). Get it again") from None
-        _check_vocabulary(uncut, settings, words)
+        tokenizer, uncut, saved_side = read_tokenizer(files, settings, words)
 
         own_limit = int(min(settings.get("model_max_length") or positions, positions))
         self._limit, self._warns = own_limit if max_tokens is None else max_tokens, max_tokens is None
@@ -85,6 +77,22 @@ class Tokenizer:
         return ids
 
 
+def read_tokenizer(files: ModelFiles, settings: Mapping[str, Any], words: int) -> tuple[Any, Any, str]:
+    """The tokenizer without padding or cutting, the same compiled, and the side that it was saved to cut."""
+    import tokenizers
+
+    definition = _with_settings(files.json("tokenizer.json"), settings)
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        saved_side = tokenizer.truncation.direction if tokenizer.truncation else "right"
+        tokenizer.padding = tokenizer.truncation = None
+        compiled = tokenizer.compile()
+    except ValueError as error:
+        raise ValueError(f"tokenizer.json cannot be read ({error}). Get it again") from None
+    _check_vocabulary(compiled, settings, words)
+    return tokenizer, compiled, saved_side
+
+
 def _with_settings(definition: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """The content of tokenizer.json, with the `settings` that Transformers puts before its own."""
     if settings.get("tokenizer_class") in _GENERIC_CLASSES:
@@ -104,7 +112,7 @@ def _with_settings(definition: dict[str, Any], settings: Mapping[str, Any]) -> d
 
 def _check_vocabulary(tokenizer: Any, settings: Mapping[str, Any], words: int) -> None:
     if (tokens := tokenizer.get_vocab_size()) > words:
-        raise ValueError(f"its tokenizer has {tokens} tokens, and its weights {words}")
+        raise ValueError(f"its tokenizer has {tokens} tokens, and its weights {words}. Get the model again")
     for token in settings.get("added_tokens_decoder", {}).values():
         if tokenizer.token_to_id(token["content"]) is None:
             raise ValueError(

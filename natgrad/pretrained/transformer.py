@@ -1,4 +1,4 @@
-"""The transformer block that all families share.
+"""The transformer block that all encoders share, and the layers that language models share with them.
 
 A block's parameters are the dense layers `query`, `key`, `value`, `out`, `up` and `down`, the layer norms
 `attention_norm` and `mlp_norm`, and in some families the vectors `attention_scale` and `mlp_scale`.
@@ -12,11 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
     "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
 }
 
 
@@ -35,8 +36,8 @@ class Layers:
     epsilon: float
 
     def __post_init__(self) -> None:
-        if self.activation not in _ACTIVATIONS:
-            raise ValueError(f"its activation is {self.activation!r}, not one of {', '.join(_ACTIVATIONS)}")
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(f"its activation is {self.activation!r}, not one of {', '.join(ACTIVATIONS)}")
 
     def block(self, block: Any, x: jax.Array, bias: jax.Array | float = 0.0, *, pre_norm: bool) -> jax.Array:
         """Attention and then the MLP, each as x + scale·f(norm(x)) if `pre_norm`, or else norm(x + f(x))."""
@@ -64,4 +65,4 @@ class Layers:
 
     def mlp(self, block: Any, x: jax.Array) -> jax.Array:
         """Two dense layers with the activation between them."""
-        return dense(block["down"], _ACTIVATIONS[self.activation](dense(block["up"], x)))
+        return dense(block["down"], ACTIVATIONS[self.activation](dense(block["up"], x)))

@@ -102,7 +102,7 @@ class Interpreter:
         for index, eqn in enumerate(jaxpr.eqns):
             name, operands, path = eqn.primitive.name, read(eqn.invars), (*scans, index)
             if name in CALLS:
-                results = self(eqn.params[CALLS[name]], operands)
+                results = self.enter(eqn, operands)
             elif name == "sharding_constraint":  # it is meant for a whole batch, and would gather one example
                 results = operands
             elif name == "scan":
@@ -119,6 +119,10 @@ class Interpreter:
                 seen[path] = [x for i, x in enumerate(operands) if i != self.weights[path]]
             values.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars), seen
+
+    def enter(self, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+        """The results of a call, which is inlined."""
+        return self(eqn.params[CALLS[eqn.primitive.name]], operands)
 
     def evaluate(self, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
         """The results of an equation that is neither a call nor a scan, and has no rule."""

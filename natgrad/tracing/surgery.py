@@ -1,11 +1,6 @@
-"""What a function's matrix products tell, and LoRA on them, whichever library wrote the function.
+"""What a function's matrix products tell, whichever library wrote the function."""
 
-LoRA takes two calls. `init_low_rank` finds the dense layers and draws their factors, and `with_low_rank` runs
-the function with them.
-"""
-
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +11,6 @@ from jax.interpreters import partial_eval
 from natgrad.checks import PyTree
 from natgrad.tracing.interpreter import Interpreter, equations
 from natgrad.tracing.uses import Trace
-
-LowRank = dict[str, dict[str, Array]]  # by a weight's name, the "a" and "b" of its change A·B
 
 
 class WeightAxes(NamedTuple):
@@ -96,101 +89,24 @@ def last_layer_inputs(function: Callable[[PyTree, Array], Any], weights: PyTree,
     return grown[0] if len(grown) == 1 and len(grown[0]) == len(x) else None
 
 
-def init_low_rank(
-    key: Array, function: Callable[..., Any], weights: Mapping[str, Any], *args: Any, rank: int
-) -> LowRank:
-    """The factors of each of `weights` that is a dense layer in `function(weights, *args)`.
+def dense_layers(function: Callable[..., Any], weights: PyTree, *args: PyTree) -> list[WeightAxes | None]:
+    """For each leaf of `weights`, its axes if `function(weights, *args)` multiplies by it as it stands.
 
-    A·B has the weight's shape. The factor that meets the layer's input is normal with variance 1/fan_in, and
-    the other is 0. The normal one is A for x·W, and B for x·Wᵀ. Of `weights` and `args`, only shapes count.
+    The inputs run along its leading axes, or along the columns of a matrix. Only shapes are read.
     """
-    layers: dict[str, tuple[int, bool]] = {}
-
-    def note(name: str, x: Array, axes: tuple[int, ...], backward: bool) -> None:
-        layers.setdefault(name, (len(axes), backward))
-
-    jax.eval_shape(
-        lambda weights, *args: _with_products_changed(function, weights, args, note), weights, *args
+    leaves, structure = jax.tree.flatten(weights)
+    trace = Trace(
+        lambda leaves, _, *args: function(jax.tree.unflatten(structure, leaves), *args), leaves, None, *args
     )
 
-    def factors(key: Array, shape: tuple[int, ...], row_axes: int, backward: bool) -> dict[str, Array]:
-        rows, columns = shape[:row_axes], shape[row_axes:]
-        inputs = columns if backward else rows
-        drawn = jax.random.normal(key, (*inputs, rank), jnp.float32) / math.sqrt(math.prod(inputs))
-        if backward:
-            return {"a": jnp.zeros((*rows, rank), jnp.float32), "b": drawn.T}
-        return {"a": drawn, "b": jnp.zeros((rank, *columns), jnp.float32)}
+    def axes(leaf: int) -> WeightAxes | None:
+        shape = leaves[leaf].shape
+        for site in trace.sites[leaf]:
+            groups, inputs, outputs = (tuple(atom.axis for atom in role) for role in site.roles)
+            plain = not (groups or site.view.derived) and sorted(site.view.shape) == sorted(shape)
+            in_order = inputs + outputs in (tuple(range(len(shape))), (1, 0))
+            if site.kind == "dense" and plain and in_order and inputs and outputs:
+                return WeightAxes(inputs, outputs)
+        return None
 
-    return {
-        name: factors(jax.random.fold_in(key, index), weight.shape, *layers[name])
-        for index, (name, weight) in enumerate(weights.items())
-        if name in layers
-    }
-
-
-def with_low_rank(
-    function: Callable[..., Any], weights: Mapping[str, Array], factors: LowRank, *args: Any
-) -> Any:
-    """`function(weights, *args)`, with x·W + (x·A)·B in the place of x·W for each weight that has `factors`.
-
-    W + A·B is never formed, so A and B are two thin dense layers, with a Kronecker block each.
-    """
-
-    def low_rank(name: str, x: Array, axes: tuple[int, ...], backward: bool) -> Array | None:
-        if name not in factors:
-            return None
-        a, b = factors[name]["a"], factors[name]["b"]
-        if backward:
-            return jnp.tensordot(jnp.tensordot(x, b, (axes, (1,))), a, (-1, 1))
-        return jnp.tensordot(jnp.tensordot(x, a, (axes, tuple(range(len(axes))))), b, 1)
-
-    return _with_products_changed(function, weights, args, low_rank)
-
-
-def _with_products_changed(
-    function: Callable[..., Any],
-    weights: Mapping[str, Array],
-    args: tuple[Any, ...],
-    change: Callable[[str, Array, tuple[int, ...], bool], Array | None],
-) -> Any:
-    """`function(weights, *args)`, with `change(name, x, axes, backward)` added to each product of a weight.
-
-    The product contracts `axes` of x with the leading axes of the weight, or, if `backward`, with the
-    columns of a matrix. Casts and transposes of a matrix are seen through.
-    """
-    known = {id(weight): (weight, name, False) for name, weight in weights.items()}
-
-    def view(primitive: Any, transposes: bool) -> Callable[..., Array]:
-        def rule(operand: Array, params: dict[str, Any]) -> Array:
-            result = primitive.bind(operand, **params)
-            if id(operand) in known and (operand.ndim == 2 or not transposes):
-                _, name, transposed = known[id(operand)]
-                known[id(result)] = (result, name, transposed != transposes)
-            return result
-
-        return rule
-
-    def product(left: Array, right: Array, params: dict[str, Any]) -> Array:
-        result = lax.dot_general_p.bind(left, right, **params)
-        contracted, batched = params["dimension_numbers"]
-        if batched[0] or (id(left) in known) == (id(right) in known):
-            return result
-        side = int(id(right) in known)
-        (weight, name, transposed), axes = known[id((left, right)[side])], tuple(contracted[side])
-        if weight.ndim == 2 and len(axes) == 1:
-            backward = transposed != (axes == (1,))
-        elif side == 1 and 0 < len(axes) < weight.ndim and axes == tuple(range(len(axes))):
-            backward = False
-        else:
-            return result
-        more = change(name, (right, left)[side], tuple(contracted[1 - side]), backward)
-        if more is None:
-            return result
-        return result + (more if side == 1 else jnp.moveaxis(more, -1, 0)).astype(result.dtype)
-
-    rules = {
-        "dot_general": product,
-        "transpose": view(lax.transpose_p, True),
-        "convert_element_type": view(lax.convert_element_type_p, False),
-    }
-    return Interpreter(rules=rules).call(function, dict(weights), *args)
+    return [axes(leaf) for leaf in range(len(leaves))]

@@ -1,14 +1,17 @@
 """A network with frozen weights, and with LoRA on the dense layers among them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from natgrad.checks import PyTree
 from natgrad.continual.networks.network import BoundNetwork, NetworkState, longest_prefixes, paths_of
-from natgrad.tracing.surgery import LowRank, init_low_rank, with_low_rank
+from natgrad.tracing.low_rank import LowRank, with_low_rank
+from natgrad.tracing.surgery import WeightAxes, dense_layers
 
 
 def partly_frozen(
@@ -36,12 +39,20 @@ def partly_frozen(
         ]
         return function(jax.tree.unflatten(structure, leaves), *args)
 
-    @jax.jit
-    def new_factors(key: jax.Array) -> LowRank:
-        function = functools.partial(joined, network.apply)
-        return init_low_rank(key, function, *split(shapes), own_shapes, example, None, rank=rank or 0)
+    weights, trained = split(shapes)
+    arguments = (weights, trained, own_shapes, example, None)
+    found = dense_layers(functools.partial(joined, network.apply), *arguments) if rank else []
+    layers = {path: axes for path, axes in zip(sorted(weights), found, strict=False) if axes}
 
-    if rank and not jax.eval_shape(new_factors, jax.random.key(0)):
+    @jax.jit
+    def new_factors(key: jax.Array) -> dict[str, dict[str, jax.Array]]:
+        return {
+            path: _factors(jax.random.fold_in(key, index), weight.shape, layers[path], rank or 0)
+            for index, (path, weight) in enumerate(weights.items())
+            if path in layers
+        }
+
+    if rank and not layers:
         raise ValueError(
             "LoRA adapts frozen dense layers, and there are none. "
             "Name some with --freeze, or give a --backbone without --fine-tune."
@@ -58,10 +69,24 @@ def partly_frozen(
         whole = functools.partial(joined, function)
         if not rank:
             return whole(state.frozen, params, state.own, *args)
-        return with_low_rank(whole, state.frozen, params["lora"], params["params"], state.own, *args)
+        adapted = {path: _adapted(state.frozen[path], **factors) for path, factors in params["lora"].items()}
+        return with_low_rank(whole, state.frozen | adapted, params["params"], state.own, *args)
 
     def apply(params: PyTree, state: NetworkState, x: jax.Array, key: Any) -> tuple[jax.Array, NetworkState]:
         outputs, own = call(network.apply, params, state, x, key)
         return outputs, state._replace(own=own)
 
     return BoundNetwork(init, apply, functools.partial(call, network.features), network.brings_weights)
+
+
+def _factors(key: jax.Array, shape: tuple[int, ...], axes: WeightAxes, rank: int) -> dict[str, jax.Array]:
+    """A and B, whose product has the weight's shape. The one that meets the input is normal, and the other 0."""
+    inputs, outputs = ([shape[axis] for axis in side] for side in axes)
+    drawn = jax.random.normal(key, (*inputs, rank), jnp.float32) / math.sqrt(math.prod(inputs))
+    zeros = jnp.zeros((rank, *outputs), jnp.float32)
+    return {"a": drawn, "b": zeros} if axes.inputs[0] == 0 else {"a": zeros.T, "b": drawn.T}
+
+
+def _adapted(weight: jax.Array, a: jax.Array, b: jax.Array) -> LowRank:
+    axes = tuple(range(-weight.ndim, 0))
+    return LowRank(weight, a, b, axes[: a.ndim - 1], axes[a.ndim - 1 :])

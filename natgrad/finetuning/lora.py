@@ -1,0 +1,220 @@
+"""Low-rank adapters on any model, and EWC's penalty on their product."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from natgrad.checks import PyTree, is_float, known, promoted, require_count
+from natgrad.estimation.in_step import BatchFisher
+from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
+from natgrad.ewc import EWC, Penalty, offset, require_penalty
+from natgrad.model import Composite, Data, Model, Objective, as_data, shapes_of
+from natgrad.operators import Kronecker
+from natgrad.operators.blocks import Block, sandwich
+from natgrad.operators.pytrees import precise
+from natgrad.operators.space import Space
+from natgrad.tracing.low_rank import LowRank, with_low_rank
+
+Adapter = dict[str, dict[str, Array]]  # by a matrix's path, the "a" and "b" of its change a·b
+Where = str | Sequence[str] | Callable[[str], bool] | None
+
+
+@jax.tree_util.register_pytree_node_class
+class LoRA:
+    """Adds a low-rank product a·b to matrices of a model, and leaves the model's code as it is.
+
+    An adapter maps each matrix's path to `{"a": [inputs, rank], "b": [rank, outputs]}`. Both have a first
+    axis more for a stack of layers. A `LoRA` is a pytree: pass it to a compiled step as an argument, so that
+    the frozen weights are not compiled in.
+
+    Args:
+        model: A `Model` or a `Composite`.
+        params: Its parameters, which stay frozen.
+        batch: Only its shapes are read.
+        rank: The rank of each product.
+        where: Picks matrices by their path, as `jax.tree_util.keystr` writes it: a part of the path, a list
+            of such parts, or a function of the path. Default: each dense layer and convolution, unless its
+            weight is also an embedding.
+
+    Attributes:
+        model: The model that takes an adapter as its parameters.
+        params: The frozen parameters.
+        matrices: How each adapted weight is read as a stack of matrices, by its path.
+    """
+
+    def __init__(
+        self, model: Objective, params: PyTree, batch: Data, *, rank: int = 16, where: Where = None
+    ) -> None:
+        require_count("rank", rank)
+        self._base, self.rank, self.params = model, int(rank), params
+        self.matrices = _chosen(*matrices_of(model, params, batch), where)
+
+    def tree_flatten(self) -> tuple[tuple[PyTree], tuple]:
+        return (self.params,), (self._base, self.rank, tuple(self.matrices.items()))
+
+    @classmethod
+    def tree_unflatten(cls, fixed: tuple, children: tuple[PyTree]) -> "LoRA":
+        lora = object.__new__(cls)
+        lora._base, lora.rank, lora.matrices, lora.params = *fixed[:2], dict(fixed[2]), children[0]
+        return lora
+
+    @functools.cached_property
+    def model(self) -> Any:
+        return _taking_adapters(self._base, self)
+
+    def init(self, key: Array) -> Adapter:
+        """An adapter that changes nothing: each a is normal with variance 1/inputs, and each b is 0."""
+        leaves, adapter = jax.tree.leaves(self.params), {}
+        for path, matrix in self.matrices.items():
+            (groups, inputs, outputs), dtype = matrix.sizes, promoted(leaves[matrix.weight].dtype)
+            stack = (groups,) if matrix.roles[0] else ()
+            a = jax.random.normal(jax.random.fold_in(key, matrix.weight), (*stack, inputs, self.rank), dtype)
+            adapter[path] = {"a": a / math.sqrt(inputs), "b": jnp.zeros((*stack, self.rank, outputs), dtype)}
+        return adapter
+
+    @precise
+    def merge(self, adapter: Adapter) -> PyTree:
+        """The parameters with each product added, for the original model."""
+        return self._changed(adapter, _with_product)
+
+    def penalty(self, penalty: Penalty) -> Callable[[Adapter], Array]:
+        """`penalty(merge(adapter))` as a function of the adapter, for a penalty on the original parameters.
+
+        For a Kronecker Fisher A ⊗ G it is λ/2 · tr[(aᵀ·A·a)(b·G·bᵀ)], and the product a·b is never formed.
+        The result is a pytree, so a compiled step can take it as an argument.
+        """
+        terms = [self._term(term) for term in require_penalty(penalty).terms]
+        return jax.tree_util.Partial(_sum_of_terms, terms)
+
+    def _term(self, term: EWC) -> Callable[[Adapter], Array]:
+        fisher = term.fisher
+        fisher.space.require(Space.of(self.params), "Take the Fisher of the model itself, not of `lora.model`.")
+        blocks = {_without_bias(block).key: i for i, block in enumerate(getattr(fisher, "blocks", ()))}
+        if not isinstance(fisher, Kronecker) or any(m.key not in blocks for m in self.matrices.values()):
+            return jax.tree_util.Partial(_of_merged, self, term)
+        factors = {}
+        for path, matrix in self.matrices.items():
+            (inputs, outputs), n = fisher.parts[blocks[matrix.key]], matrix.sizes[1]
+            factors[path] = inputs[:, :n, :n] if inputs.ndim == 3 else inputs[:, :n], outputs  # no bias moves
+        # An anchor other than the frozen parameters adds a constant and a slope.
+        start, slopes = term(self.params), {}
+        if known(start == 0) is not True:
+            pull = jax.tree.leaves(fisher.matvec(offset(term, self.params)))
+            slopes = {path: matrix.gather(pull) for path, matrix in self.matrices.items()}
+        return jax.tree_util.Partial(_of_factors, term.strength, factors, start, slopes)
+
+    def _changed(self, adapter: Adapter, change: Callable[[Block, Array, Array, Array], Any]) -> PyTree:
+        """The parameters with `change(matrix, weight, a, b)` in the place of each adapted weight."""
+        if not isinstance(adapter, Mapping) or set(adapter) != set(self.matrices):
+            raise ValueError(
+                f"Expected an adapter from this LoRA's init: a dict with the keys {list(self.matrices)}."
+            )
+        leaves, structure = jax.tree.flatten(self.params)
+        for path, matrix in self.matrices.items():
+            leaves[matrix.weight] = change(matrix, jnp.asarray(leaves[matrix.weight]), *stacks(adapter[path]))
+        return structure.unflatten(leaves)
+
+
+def stacks(factors: Mapping[str, Array]) -> tuple[Array, Array]:
+    """One matrix's a and b, each with an axis of groups."""
+    a, b = (factors[name].reshape(-1, *factors[name].shape[-2:]) for name in "ab")
+    return a, b
+
+
+def matrices_of(model: Objective, params: PyTree, batch: Data) -> tuple[dict[str, Block], set[str]]:
+    """How the model reads each matrix among `params`, by path, and the paths of those that are looked up."""
+    paths, matrices, tables = Space.of(params).paths, {}, set()
+
+    def look(params: PyTree, data: Any) -> None:
+        parts = [part.examples for part in BatchFisher(model, params, data).parts]
+        for layer in itertools.chain(*find_layers(parts, MAX_FACTOR_SIZE).by_part):
+            if len(layer.matrix.shape) > 1:
+                matrices[paths[layer.matrix.weight]] = _without_bias(layer.matrix)
+            if any(site.kind == "lookup" for site in layer.sites):
+                tables.add(paths[layer.matrix.weight])
+
+    jax.eval_shape(look, params, shapes_of(as_data(model, batch)))
+    return matrices, tables
+
+
+def _without_bias(block: Block) -> Block:
+    return block._replace(bias=None, bias_shape=())
+
+
+def _chosen(matrices: dict[str, Block], tables: set[str], where: Where) -> dict[str, Block]:
+    listed = f"The model's matrices are {', '.join(f'params{path}' for path in matrices)}."
+    if where is None:
+        chosen = {path: matrix for path, matrix in matrices.items() if path not in tables}
+    elif callable(where):
+        chosen = {path: matrix for path, matrix in matrices.items() if where(path)}
+    else:
+        parts = [where] if isinstance(where, str) else where
+        if missing := [part for part in parts if not any(part in path for path in matrices)]:
+            raise ValueError(f"where= names {missing[0]!r}, which is in no matrix's path. {listed}")
+        chosen = {path: matrix for path, matrix in matrices.items() if any(part in path for part in parts)}
+    if not matrices:
+        raise ValueError("The model has no matrix to adapt: see natgrad.explain. Tune all of it instead.")
+    if not chosen:
+        raise ValueError(f"No matrix was picked to adapt. Pick some with where=. {listed}")
+    return chosen
+
+
+def _with_product(matrix: Block, weight: Array, a: Array, b: Array) -> Array:
+    return (weight.astype(a.dtype) + matrix.scatter(a @ b)[matrix.weight]).astype(weight.dtype)
+
+
+def _kept_apart(matrix: Block, weight: Array, a: Array, b: Array) -> LowRank | Array:
+    """weight + a·b with its terms apart, unless the model splits or reverses an axis of the weight."""
+    axes = [[atom.axis - weight.ndim for atom in role] for role in matrix.roles]
+    whole = [(atom.axis, atom.size, atom.step) for role in matrix.roles for atom in role]
+    if sorted(whole) != [(i, n, 1) for i, n in enumerate(weight.shape)] or axes[0] != sorted(axes[0]):
+        return _with_product(matrix, weight, a, b)
+    stack, rows, columns = ([weight.shape[axis] for axis in role] for role in axes)
+    a, b = a.reshape(*stack, *rows, -1), b.reshape(*stack, -1, *columns)
+    return LowRank(weight, a, b, tuple(axes[1]), tuple(axes[2]))
+
+
+def _taking_adapters(model: Objective, lora: LoRA) -> Objective:
+    if isinstance(model, Composite):
+        return Composite({name: _taking_adapters(term, lora) for name, term in model.terms.items()})
+    return replace(model, apply=_AdaptedApply(model, lora))
+
+
+@dataclass(frozen=True)
+class _AdaptedApply:
+    """A model's `apply`, as a function of the adapter."""
+
+    model: Model
+    lora: LoRA
+
+    def __call__(self, adapter: Adapter, *args: Any) -> Any:
+        params = self.lora._changed(adapter, _kept_apart)
+        return with_low_rank(lambda params: self.model.apply(params, *args), params)
+
+
+def _sum_of_terms(terms: list[Callable[[Adapter], Array]], adapter: Adapter) -> Array:
+    return functools.reduce(jnp.add, (term(adapter) for term in terms))
+
+
+def _of_merged(lora: LoRA, term: EWC, adapter: Adapter) -> Array:
+    """In float32 at least, since a weight in half precision would round a small change away."""
+    wide = jax.tree.map(lambda x: x.astype(promoted(x.dtype)) if is_float(x) else x, lora)
+    return term(wide.merge(adapter))
+
+
+@precise
+def _of_factors(strength: Array, factors: dict, start: Array, slopes: dict, adapter: Adapter) -> Array:
+    total = start
+    for path, (inputs, outputs) in factors.items():
+        a, b = stacks(adapter[path])
+        total += strength / 2 * jnp.sum((a.mT @ sandwich(inputs, a, None)) * (sandwich(None, b, outputs) @ b.mT))
+        if path in slopes:
+            total += strength * jnp.sum((a.mT @ slopes[path]) * b)
+    return total

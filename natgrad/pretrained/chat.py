@@ -1,0 +1,94 @@
+"""A language model's tokenizer, with its chat template."""
+
+import datetime
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from natgrad.pretrained.hub import ModelFiles
+from natgrad.pretrained.tokenizer import read_tokenizer
+
+Message = Mapping[str, Any]  # with a "role" and a "content"
+
+_TEMPLATE = "chat_template.jinja"
+_MARKS = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")  # they mark the replies, and print nothing
+
+
+class ChatTokenizer:
+    """Text to token ids and back. Nothing is padded or cut.
+
+    Attributes:
+        end: The token that ends a text or a reply, or None if the model names none.
+        has_template: Whether the model has a chat template.
+    """
+
+    def __init__(self, files: ModelFiles, words: int) -> None:
+        settings = files.settings("tokenizer_config.json", optional=True)
+        self._tokenizer = read_tokenizer(files, settings, words)[1]
+        named = files.settings("special_tokens_map.json", optional=True) | settings
+        self._special = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in named.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        end = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
+        self.end = marker(files, words, "eos_token_id") if end is None else end
+        self._source = settings.get("chat_template")
+        if files.has(_TEMPLATE):
+            self._source = (files.folder / _TEMPLATE).read_text("utf-8")
+        elif isinstance(self._source, list):
+            self._source = {x["name"]: x["template"] for x in self._source}.get("default")
+        self.has_template = bool(self._source)
+
+    def encode(self, text: str, *, markers: bool = True) -> np.ndarray:
+        """The ids of `text`. `markers` adds those that the tokenizer puts around a text, if it has any."""
+        return np.array(self._tokenizer.encode(text, add_special_tokens=markers).ids, np.int32)
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        """The text of `ids`, without special tokens."""
+        return self._tokenizer.decode(np.asarray(ids).tolist())
+
+    def until_end(self, ids: np.ndarray) -> str:
+        """The text of `ids` before the first `end`."""
+        return self.decode(ids[np.cumsum(ids == self.end) == 0])
+
+    def chat(self, messages: Sequence[Message], *, reply: bool = False) -> str:
+        """The dialogue as the chat template writes it, to be encoded without markers.
+
+        With `reply`, it ends where the assistant is to go on.
+        """
+        import jinja2
+
+        if not self.has_template:
+            raise ValueError(
+                'the model has no chat template. Choose a chat model, or give "prompt" and "completion"'
+            )
+        try:
+            return self._template.render(messages=list(messages), add_generation_prompt=reply, **self._special)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the model's chat template fails: {error}") from None
+
+    @functools.cached_property
+    def _template(self) -> Any:
+        """A template is a stranger's program, so it runs in Jinja's sandbox."""
+        import jinja2.sandbox
+
+        def refuse(message: str) -> NoReturn:
+            raise jinja2.TemplateError(message)
+
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+        environment.globals.update(raise_exception=refuse, strftime_now=datetime.date.today().strftime)
+        return environment.from_string(_MARKS.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], self._source))
+
+
+def marker(files: ModelFiles, words: int, *settings: str) -> int | None:
+    """The first token that one of these `settings` of config.json names, and the vocabulary has."""
+    named = (token for name in settings for token in np.ravel(files.config.get(name)))
+    return next((int(token) for token in named if token is not None and 0 <= token < words), None)
