@@ -1,9 +1,11 @@
 """Fisher information for any JAX model, and what follows from it."""
 
-from natgrad import inference, likelihoods, operators, pretrained
+from natgrad import finetuning, inference, likelihoods, operators, pretrained
 from natgrad.estimation.fisher import fisher
 from natgrad.estimation.plan import explain
 from natgrad.ewc import EWC
+from natgrad.finetuning.lora import LoRA
+from natgrad.finetuning.tuning import finetune
 from natgrad.inference import fisher_scoring, fit_temperature, posterior
 from natgrad.inference.influence import influence, self_influence
 from natgrad.inference.merging import merge
@@ -20,9 +22,12 @@ __all__ = [
     "EWC",
     "Batch",
     "Composite",
+    "LoRA",
     "Model",
     "diagnostics",
     "explain",
+    "finetune",
+    "finetuning",
     "fisher",
     "fisher_scoring",
     "fit_temperature",

@@ -61,3 +61,11 @@ def require_room(what: str, size: int, remedy: str) -> None:
             f"{what} takes {readable(size)}, and working with it {_COPIES} times that, but the device has "
             f"{readable(capacity())} of memory. {remedy}"
         )
+
+
+def require_memory(what: str, size: float, remedy: str) -> None:
+    """Refuse `what`, which takes `size` bytes at its peak, unless the device has them."""
+    if size > capacity():
+        raise ValueError(
+            f"{what} needs about {readable(size)} of memory, but the device has {readable(capacity())}. {remedy}"
+        )

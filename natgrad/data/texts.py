@@ -51,7 +51,9 @@ def read_texts(path: str | os.PathLike[str]) -> list[Record]:
         try:
             records.append(_record(place, json.loads(line)))
         except json.JSONDecodeError as error:
-            raise ValueError(f"{place}: this is not JSON ({error.msg}, column {error.colno}). {_FORMS}.") from None
+            raise ValueError(
+                f"{place}: this is not JSON ({error.msg}, column {error.colno}). {_FORMS}."
+            ) from None
         except ValueError as error:
             raise ValueError(f"{place}: {error}.") from None
     return records

@@ -1,11 +1,10 @@
 """Low-rank adapters on any model, and EWC's penalty on their product."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +23,14 @@ from natgrad.tracing.low_rank import LowRank, with_low_rank
 
 Adapter = dict[str, dict[str, Array]]  # by a matrix's path, the "a" and "b" of its change a·b
 Where = str | Sequence[str] | Callable[[str], bool] | None
+
+
+class Matrix(NamedTuple):
+    """A weight as `[groups, inputs, outputs]`, whether it is looked up, and how often one row uses it."""
+
+    block: Block
+    is_table: bool
+    positions: int
 
 
 @jax.tree_util.register_pytree_node_class
@@ -54,7 +61,7 @@ class LoRA:
     ) -> None:
         require_count("rank", rank)
         self._base, self.rank, self.params = model, int(rank), params
-        self.matrices = _chosen(*matrices_of(model, params, batch), where)
+        self.matrices = _chosen(matrices_of(model, params, batch), where)
 
     def tree_flatten(self) -> tuple[tuple[PyTree], tuple]:
         return (self.params,), (self._base, self.rank, tuple(self.matrices.items()))
@@ -95,7 +102,9 @@ class LoRA:
 
     def _term(self, term: EWC) -> Callable[[Adapter], Array]:
         fisher = term.fisher
-        fisher.space.require(Space.of(self.params), "Take the Fisher of the model itself, not of `lora.model`.")
+        fisher.space.require(
+            Space.of(self.params), "Take the Fisher of the model itself, not of `lora.model`."
+        )
         blocks = {_without_bias(block).key: i for i, block in enumerate(getattr(fisher, "blocks", ()))}
         if not isinstance(fisher, Kronecker) or any(m.key not in blocks for m in self.matrices.values()):
             return jax.tree_util.Partial(_of_merged, self, term)
@@ -128,42 +137,42 @@ def stacks(factors: Mapping[str, Array]) -> tuple[Array, Array]:
     return a, b
 
 
-def matrices_of(model: Objective, params: PyTree, batch: Data) -> tuple[dict[str, Block], set[str]]:
-    """How the model reads each matrix among `params`, by path, and the paths of those that are looked up."""
-    paths, matrices, tables = Space.of(params).paths, {}, set()
+def matrices_of(model: Objective, params: PyTree, batch: Data) -> dict[str, Matrix]:
+    """How the model uses each matrix among `params`, by path. Only shapes are read."""
+    paths, matrices = Space.of(params).paths, {}
 
     def look(params: PyTree, data: Any) -> None:
         parts = [part.examples for part in BatchFisher(model, params, data).parts]
-        for layer in itertools.chain(*find_layers(parts, MAX_FACTOR_SIZE).by_part):
-            if len(layer.matrix.shape) > 1:
-                matrices[paths[layer.matrix.weight]] = _without_bias(layer.matrix)
-            if any(site.kind == "lookup" for site in layer.sites):
-                tables.add(paths[layer.matrix.weight])
+        for layers in zip(*find_layers(parts, MAX_FACTOR_SIZE).by_part, strict=True):
+            block, sites = layers[0].matrix, [site for layer in layers for site in layer.sites]
+            is_table, positions = any(x.kind == "lookup" for x in sites), max(x.positions for x in sites)
+            if len(block.shape) > 1:
+                matrices[paths[block.weight]] = Matrix(_without_bias(block), is_table, positions)
 
     jax.eval_shape(look, params, shapes_of(as_data(model, batch)))
-    return matrices, tables
+    return matrices
 
 
 def _without_bias(block: Block) -> Block:
     return block._replace(bias=None, bias_shape=())
 
 
-def _chosen(matrices: dict[str, Block], tables: set[str], where: Where) -> dict[str, Block]:
+def _chosen(matrices: dict[str, Matrix], where: Where) -> dict[str, Block]:
+    if not matrices:
+        raise ValueError("The model has no matrix to adapt: see natgrad.explain. Tune all of its parameters.")
     listed = f"The model's matrices are {', '.join(f'params{path}' for path in matrices)}."
     if where is None:
-        chosen = {path: matrix for path, matrix in matrices.items() if path not in tables}
+        chosen = [path for path, matrix in matrices.items() if not matrix.is_table]
     elif callable(where):
-        chosen = {path: matrix for path, matrix in matrices.items() if where(path)}
+        chosen = list(filter(where, matrices))
     else:
         parts = [where] if isinstance(where, str) else where
         if missing := [part for part in parts if not any(part in path for path in matrices)]:
             raise ValueError(f"where= names {missing[0]!r}, which is in no matrix's path. {listed}")
-        chosen = {path: matrix for path, matrix in matrices.items() if any(part in path for part in parts)}
-    if not matrices:
-        raise ValueError("The model has no matrix to adapt: see natgrad.explain. Tune all of it instead.")
+        chosen = [path for path in matrices if any(part in path for part in parts)]
     if not chosen:
         raise ValueError(f"No matrix was picked to adapt. Pick some with where=. {listed}")
-    return chosen
+    return {path: matrices[path].block for path in chosen}
 
 
 def _with_product(matrix: Block, weight: Array, a: Array, b: Array) -> Array:
@@ -214,7 +223,9 @@ def _of_factors(strength: Array, factors: dict, start: Array, slopes: dict, adap
     total = start
     for path, (inputs, outputs) in factors.items():
         a, b = stacks(adapter[path])
-        total += strength / 2 * jnp.sum((a.mT @ sandwich(inputs, a, None)) * (sandwich(None, b, outputs) @ b.mT))
+        total += (
+            strength / 2 * jnp.sum((a.mT @ sandwich(inputs, a, None)) * (sandwich(None, b, outputs) @ b.mT))
+        )
         if path in slopes:
             total += strength * jnp.sum((a.mT @ slopes[path]) * b)
     return total

@@ -43,7 +43,9 @@ def tokenize(records: Sequence[Record], tokenizer: ChatTokenizer, length: int, c
 def _tokens(record: Record, tokenizer: ChatTokenizer, length: int) -> Iterator[Tokens]:
     if record.is_file:
         opener, ids = tokenizer.encode("")[:1], tokenizer.encode(record.text, markers=False)
-        shared = 1 - len(opener)  # a piece starts with the opener, or else with the last token of the one before
+        shared = 1 - len(
+            opener
+        )  # a piece starts with the opener, or else with the last token of the one before
         for start in range(0, len(ids) - shared, length):
             piece = np.concatenate([opener, ids[start : start + length + shared]])
             yield Tokens(piece, np.ones(len(piece), bool))

@@ -68,7 +68,9 @@ class ChatTokenizer:
                 'the model has no chat template. Choose a chat model, or give "prompt" and "completion"'
             )
         try:
-            return self._template.render(messages=list(messages), add_generation_prompt=reply, **self._special)
+            return self._template.render(
+                messages=list(messages), add_generation_prompt=reply, **self._special
+            )
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the model's chat template fails: {error}") from None
 
@@ -85,7 +87,9 @@ class ChatTokenizer:
         )
         environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         environment.globals.update(raise_exception=refuse, strftime_now=datetime.date.today().strftime)
-        return environment.from_string(_MARKS.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], self._source))
+        return environment.from_string(
+            _MARKS.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], self._source)
+        )
 
 
 def marker(files: ModelFiles, words: int, *settings: str) -> int | None:

@@ -14,7 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-Attend = Callable[[Array, Array, Array], Array]  # queries, keys and values [B, T, heads, d] -> [B, T, heads·d]
+Attend = Callable[
+    [Array, Array, Array], Array
+]  # queries, keys and values [B, T, heads, d] -> [B, T, heads·d]
 FREE = -1  # in the tokens that `generate` is given: one that it is to choose
 
 
@@ -67,7 +69,9 @@ class Decoder(ABC):
         def one_block(x: Array, block: Any) -> tuple[Array, None]:
             return self.block(block, x, positions, attend), None
 
-        return self.head(params, jax.lax.scan(one_block, self.embed(params, ids, positions), params["blocks"])[0])
+        return self.head(
+            params, jax.lax.scan(one_block, self.embed(params, ids, positions), params["blocks"])[0]
+        )
 
     def require_fit(self, length: int) -> None:
         if length > self.context:
@@ -116,7 +120,9 @@ def generate(decoder: Decoder, params: Any, given: Array, key: Array, *, greedy:
         (x, caches), _ = jax.lax.scan(one_block, (x, caches), (jnp.arange(depth), params["blocks"]))
         logits = decoder.head(params, x)[:, 0]
         chosen = logits.argmax(-1) if greedy else _draw(jax.random.fold_in(key, t), logits)
-        return ids.at[:, t + 1].set(jnp.where(ids[:, t + 1] == FREE, chosen.astype(ids.dtype), ids[:, t + 1])), caches
+        return ids.at[:, t + 1].set(
+            jnp.where(ids[:, t + 1] == FREE, chosen.astype(ids.dtype), ids[:, t + 1])
+        ), caches
 
     caches = [jnp.zeros((depth, rows, groups, length, size), dtype)] * 2
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(length - 1), one_token, (given, caches))[0]

@@ -52,7 +52,10 @@ def read_gpt2(files: ModelFiles) -> tuple[Decoder, Any]:
         add_cross_attention=False,
         pruned_heads=None,
     )
-    activation, epsilon = config.get("activation_function", "gelu_new"), config.get("layer_norm_epsilon", 1e-5)
+    activation, epsilon = (
+        config.get("activation_function", "gelu_new"),
+        config.get("layer_norm_epsilon", 1e-5),
+    )
     layers, weights = Layers(config["n_head"], activation, epsilon), files.weights("transformer.")
 
     def block(i: int) -> dict[str, Any]:

@@ -35,7 +35,9 @@ class Config(dict[str, Any]):
             found = self.get(name)
             if found is not None and found != value and (found or value):
                 rest = f"only {value!r} is supported" if value else "that is not supported"
-                raise ValueError(f"{self.file} sets {name} to {found!r:.100}, and {rest}. Choose another model")
+                raise ValueError(
+                    f"{self.file} sets {name} to {found!r:.100}, and {rest}. Choose another model"
+                )
 
 
 class ModelFiles:

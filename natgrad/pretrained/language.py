@@ -12,7 +12,7 @@ import numpy as np
 
 from natgrad.checks import require_count
 from natgrad.likelihoods import Categorical
-from natgrad.memory import require_room
+from natgrad.memory import require_memory
 from natgrad.model import Batch, Model
 from natgrad.pretrained import peft
 from natgrad.pretrained.chat import ChatTokenizer, marker
@@ -85,7 +85,9 @@ class LanguageModel:
         self.decoder.require_fit(longest)
         total = min(longest + length, self.decoder.context + 1)
         rows = self._continued(prompts, total, jax.random.key(0), params=params, greedy=True)
-        return [self.tokenizer.until_end(row[len(x) :][:length]) for row, x in zip(rows, prompts, strict=True)]
+        return [
+            self.tokenizer.until_end(row[len(x) :][:length]) for row, x in zip(rows, prompts, strict=True)
+        ]
 
     def _texts(self, key: jax.Array, count: int, length: int) -> np.ndarray:
         first, pick, second = jax.random.split(key, 3)
@@ -152,8 +154,10 @@ def language_model(name: str | os.PathLike[str]) -> LanguageModel:
 
 def _whole_model(files: ModelFiles) -> LanguageModel:
     if (family := files.config.get("model_type")) not in _FAMILIES:
-        raise ValueError(f"its model_type is {family!r}. Choose a model of one of these types: {', '.join(_FAMILIES)}")
-    require_room("in float32 it", 4 * files.weights("").size, "Choose a smaller model")
+        raise ValueError(
+            f"its model_type is {family!r}. Choose a model of one of these types: {', '.join(_FAMILIES)}"
+        )
+    require_memory("loading it", 2 * 4 * files.weights("").size, "Choose a smaller model")  # two copies
     decoder, params = _FAMILIES[family](files)
     return LanguageModel(decoder, jax.device_put(params), files)
 

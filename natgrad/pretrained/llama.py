@@ -40,7 +40,9 @@ class Llama(Decoder):
         q, k, v = (dense(block[name], h).reshape(*x.shape[:2], -1, self.head_size) for name in _QKV)
         if "self_attn.q_norm" in block:
             q, k = self._norm(block["self_attn.q_norm"], q), self._norm(block["self_attn.k_norm"], k)
-        x = x + dense(block["self_attn.o_proj"], attend(self.rotary(q, positions), self.rotary(k, positions), v))
+        x = x + dense(
+            block["self_attn.o_proj"], attend(self.rotary(q, positions), self.rotary(k, positions), v)
+        )
         h = self._norm(block["post_attention_layernorm"], x)
         gate, up, down = (block[name] for name in _MLP)
         return x + dense(down, ACTIVATIONS["silu"](dense(gate, h)) * dense(up, h))

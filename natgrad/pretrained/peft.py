@@ -26,14 +26,23 @@ BlockAdapter = Mapping[str, Mapping[str, Any]]
 
 def kernel_paths(params: Any) -> dict[str, str]:
     """The path of each dense layer of the blocks, by its name in a checkpoint."""
-    layers = [name for name, layer in params["blocks"].items() if isinstance(layer, dict) and "kernel" in layer]
+    layers = [
+        name for name, layer in params["blocks"].items() if isinstance(layer, dict) and "kernel" in layer
+    ]
     return {name: f"['blocks'][{name!r}]['kernel']" for name in layers}
 
 
 def adapter_settings(files: ModelFiles) -> Config:
     """The settings of a plain LoRA adapter. Any other is refused by name."""
     config = files.settings(CONFIG)
-    variants = ("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "arrow_config")
+    variants = (
+        "use_dora",
+        "use_qalora",
+        "use_bdlora",
+        "lora_bias",
+        "alora_invocation_tokens",
+        "arrow_config",
+    )
     layouts = ("rank_pattern", "alpha_pattern", "layer_replication", "modules_to_save", "revision")
     config.require(peft_type="LORA", bias="none", **dict.fromkeys(variants + layouts))
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
@@ -49,7 +58,9 @@ def read_adapter(files: ModelFiles, decoder: Decoder, params: Any) -> BlockAdapt
     for key in tensors:
         found = re.fullmatch(rf"{re.escape(decoder.stack)}\.(\d+)\.(.+)\.lora_([AB])\.weight", key)
         if not found or found[2] not in paths:
-            raise ValueError(f"{WEIGHTS} has {key}, which is no dense layer of a block. Merge it in with peft")
+            raise ValueError(
+                f"{WEIGHTS} has {key}, which is no dense layer of a block. Merge it in with peft"
+            )
         depth, inputs, outputs = params["blocks"][found[2]]["kernel"].shape
         shapes = {"a": (depth, inputs, rank), "b": (depth, rank, outputs)}
         factors = adapter.setdefault(paths[found[2]], {k: np.zeros(x, np.float32) for k, x in shapes.items()})

@@ -39,7 +39,10 @@ def read_rotary(config: Config, size: int) -> Rotary:
     inner = config.get("rope_scaling") or config.get("rope_parameters") or {}
     settings = Config(config.file, {"original_max_position_embeddings": context} | outer | inner)
     settings.require(partial_rotary_factor=1.0, mscale=None, mscale_all_dim=None)
-    base, kind = settings.get("rope_theta", 10_000), settings.get("rope_type", settings.get("type", "default"))
+    base, kind = (
+        settings.get("rope_theta", 10_000),
+        settings.get("rope_type", settings.get("type", "default")),
+    )
     frequencies, scale = float(base) ** -(np.arange(0, size, 2) / size), 1.0
     turns = frequencies * settings["original_max_position_embeddings"] / (2 * math.pi)  # in pretraining
 

@@ -47,7 +47,9 @@ class LowRank:
 
     def transposed(self, permutation: Sequence[int]) -> "LowRank":
         n = self.weight.ndim
-        rows, columns = (tuple(permutation.index(axis + n) - n for axis in x) for x in (self.rows, self.columns))
+        rows, columns = (
+            tuple(permutation.index(axis + n) - n for axis in x) for x in (self.rows, self.columns)
+        )
         return LowRank(self.weight.transpose(permutation), self.a, self.b, rows, columns)
 
     def change_of_product(self, x: Array, x_axes: Sequence[int], axes: Sequence[int]) -> Array | None:

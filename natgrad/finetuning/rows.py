@@ -1,0 +1,149 @@
+"""A batch or a stream as rows in host memory, which can be split, shuffled and cut into chunks of one shape."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from natgrad.checks import is_key
+from natgrad.finetuning.devices import device_count
+from natgrad.model import Batch, Model, as_data, map_rows, row_count
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Rows that all have weight.
+
+    Amounts are counted in entries of the inputs, such as tokens, so that they mean the same for any length.
+
+    Attributes:
+        groups: Batches that differ in the shape of a row, or in their context.
+    """
+
+    groups: tuple[Batch, ...]
+
+    @classmethod
+    def of(cls, model: Model, batches: Iterable[Any], name: str, enough: float = math.inf) -> "Rows":
+        """The rows of `batches` that have weight, read until there are `enough`. Messages call them `name`."""
+        alike: dict[tuple, list[Batch]] = {}
+        for item in batches:
+            batch = _with_weights(model, as_data(model, item))
+            leaves, structure = jax.tree.flatten(batch[:3])
+            context, layout = jax.tree.flatten(batch.context)
+            kind = (structure, layout, *((x.shape[1:], x.dtype) for x in leaves), *map(id, context))
+            alike.setdefault(kind, []).append(batch)
+            if (enough := enough - row_count(batch)) <= 0:
+                break
+        groups = []
+        for own in alike.values():
+            whole = Batch(*jax.tree.map(_joined, *(batch[:3] for batch in own)), own[0].context)
+            weights = np.hstack([w.reshape(len(w), -1) for w in jax.tree.leaves(whole.weights)])
+            if not (np.isfinite(weights) & (weights >= 0)).all():
+                raise ValueError(
+                    f"The weights of {name} hold a negative or non-finite value; each must be at least 0."
+                )
+            groups.append(_taken(whole, np.flatnonzero(weights.any(1))))
+        rows = cls(tuple(filter(row_count, groups)))
+        if not len(rows):
+            raise ValueError(
+                f"{name} has no row with weight. An iterator that was read before has none left."
+            )
+        return rows
+
+    def __len__(self) -> int:
+        return sum(map(row_count, self.groups))
+
+    @property
+    def entries(self) -> int:
+        return sum(row_count(group) * width(group) for group in self.groups)
+
+    def split(self, count: int) -> tuple["Rows", "Rows"]:
+        """`count` rows at random, and the others. The same rows always split in the same way."""
+        chosen = np.random.default_rng(len(self)).permutation(len(self)) < count
+        masks = np.split(chosen, np.cumsum([row_count(group) for group in self.groups])[:-1])
+        first, second = (
+            Rows(
+                tuple(
+                    _taken(g, np.flatnonzero(m == side))
+                    for g, m in zip(self.groups, masks, strict=True)
+                    if side in m
+                )
+            )
+            for side in (True, False)
+        )
+        return first, second
+
+    def about(self, entries: float, least: int = 1) -> "Rows":
+        """Random rows with about so many `entries`, and at `least` so many rows if there are that many."""
+        return self.split(max(least, math.ceil(len(self) * entries / self.entries)))[0]
+
+    def batches(self, entries: int, seed: int) -> Iterator[tuple[Batch, int]]:
+        """Endless shuffled passes, in batches of about so many `entries`.
+
+        Each comes with the rows that a full batch of its group has, which the last of a pass may lack.
+        """
+        for number in itertools.count():
+            rng, plan = np.random.default_rng([seed, number]), []
+            for group in self.groups:
+                n = row_count(group)
+                size = min(max(round(entries / width(group)), 1), n)
+                plan += [(group, rows, size) for rows in np.array_split(rng.permutation(n), -(-n // size))]
+            for i in rng.permutation(len(plan)):
+                yield _taken(*plan[i][:2]), plan[i][2]
+
+    def chunks(self, entries: int) -> Iterator[Batch]:
+        """Every row once, in chunks of at most about so many `entries`."""
+        for group in self.groups:
+            yield from chunks_of(group, row_count(group), entries)
+
+
+def chunks_of(batch: Batch, full: int, entries: int) -> Iterator[Batch]:
+    """`batch` in chunks whose shape depends on `full` and not on its own rows, so that they compile once.
+
+    Each device gets at most about `entries` of a chunk. Rows of weight 0 fill the last.
+    """
+    devices, n = device_count(), row_count(batch)
+    pieces = -(-full // (devices * max(entries // width(batch), 1)))
+    size = devices * -(-full // (pieces * devices))
+    for start in range(0, n, size):
+        rows = np.arange(start, start + size)
+        chunk = _taken(batch, np.where(rows < n, rows, start))
+        for weights in jax.tree.leaves(chunk.weights):
+            weights[rows >= n] = 0
+        yield chunk
+
+
+def is_stream(data: Any) -> bool:
+    return isinstance(data, Iterable) and not isinstance(data, tuple | np.ndarray | jax.Array | Mapping)
+
+
+def batches_in(data: Any, model: Model) -> Iterator[Batch]:
+    """The batch that `data` is, or those of a stream."""
+    return (as_data(model, item) for item in (data if is_stream(data) else [data]))
+
+
+def width(batch: Batch) -> int:
+    """The entries of one row of the inputs' first array."""
+    return max(math.prod(jax.tree.leaves(batch.inputs)[0].shape[1:]), 1)
+
+
+def _with_weights(model: Model, batch: Batch) -> Batch:
+    def filled(weights: Any) -> np.ndarray:
+        return np.ones(row_count(batch), np.float32) if weights is None else np.asarray(weights)
+
+    return as_data(
+        model, batch._replace(weights=jax.tree.map(filled, batch.weights, is_leaf=lambda x: x is None))
+    )
+
+
+def _joined(*arrays: Sequence[Any]) -> Any:
+    return (jnp if is_key(arrays[0]) else np).concatenate(arrays)
+
+
+def _taken(batch: Batch, rows: np.ndarray) -> Batch:
+    return map_rows(lambda x: x[rows], batch)

@@ -1,0 +1,241 @@
+"""Adam in the Fisher's coordinates, held to a KL budget by the true KL on kept rows.
+
+Each step descends  loss(new rows) + λ·KL(kept rows),  and the KL that it measures steers λ and the rate.
+Replayed rows are soon learnt by heart, so once they repeat, the KL that steers is measured on other rows.
+Where several sets of rows are kept, each has its own λ and the whole budget, and they take turns.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from natgrad.checks import NotFiniteError, all_finite
+from natgrad.finetuning.coordinates import Change, Coordinates, Point, origin
+from natgrad.finetuning.devices import device_count, placed
+from natgrad.finetuning.measuring import (
+    inverse_weights,
+    kl_by_row,
+    loss_by_row,
+    mean_loss,
+    measured,
+    weights_by_row,
+)
+from natgrad.finetuning.problem import KeptRows, Problem
+from natgrad.finetuning.rows import Rows, chunks_of
+from natgrad.finetuning.sketch import RANK, FisherSketch
+from natgrad.memory import require_memory
+from natgrad.model import Batch
+
+_ADAM = optax.scale_by_adam(b1=0.5, b2=0.99, eps=1e-15)
+_RATE = 0.85  # over √steps, at which noise alone takes the entries of z to a size of about 1
+_WARM_UP, _DECAY = 0.1, 0.7  # shares of the steps
+_REPLAYED = 0.2  # kept positions for each new one
+_NEW_KL = 0.05  # of the first loss: the KL on new rows that counts as much as the budget does on kept ones
+_CHECK_EVERY, _CHECKED, _FEWEST_CHECKED = 5, 0.2, 256  # turns; positions for each new one, and at least
+_FOLLOWING = 0.25  # the share by which the smoothed KL moves to a measurement. A rarer check counts double
+_STEERING, _FASTEST = 12.0, 0.3  # how far log λ can fall in a whole run, and move in one turn
+_MULTIPLIERS = (0.1, 1000.0)  # the range of λ over the first λ
+_PROBE = 1024  # positions of each set of rows that size the coordinates
+
+
+class TrainingState(NamedTuple):
+    """All that changes in training.
+
+    Attributes:
+        multipliers: For each kept set, λ over the first λ.
+        kls: For each kept set, the smoothed KL.
+        history: Each step's loss and KL, `[steps, 2]`.
+    """
+
+    step: int
+    z: Point
+    moments: Any
+    multipliers: np.ndarray
+    kls: np.ndarray
+    history: np.ndarray
+
+
+class Training:
+    """`steps` steps, each on about `entries` of `train`. The same arguments always give the same steps."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        train: Rows,
+        kept: Sequence[KeptRows],
+        fisher: FisherSketch,
+        *,
+        max_kl: float,
+        steps: int,
+        entries: int,
+        seed: int,
+    ) -> None:
+        self.problem, self.train, self.kept = problem, train, kept
+        self.max_kl, self.steps, self.entries, self.seed = max_kl, steps, entries, seed
+        new, *old = (
+            problem.chunks(rows.about(problem.entries(_PROBE), 8))
+            for rows in (train, *(x.replayed for x in kept))
+        )
+        loss = _finite(mean_loss(problem.model, problem.params, new).mean, "the first loss")
+        new_kl = _NEW_KL * max(abs(loss), 1)
+        self._first_multiplier = new_kl / max_kl / 2
+        z = origin(problem.change, jax.random.key(seed))
+        limits = [(new, new_kl), *((chunks, max_kl) for chunks in old)]
+        self.coordinates = Coordinates.of(problem.change, fisher).sized(problem.change, z, limits)
+        self.start = TrainingState(
+            0, z, _ADAM.init(z), np.ones(len(kept)), np.zeros(len(kept)), np.zeros((steps, 2))
+        )
+
+    def run(self, state: TrainingState) -> Iterator[TrainingState]:
+        """The state after each step that is left."""
+        turns = map(next, itertools.cycle([self._turns(rows) for rows in self.kept]))
+        plan = zip(self._chunked(self.train, self.entries), turns, strict=False)
+        for new, (replayed, checked) in itertools.islice(plan, state.step, self.steps):
+            yield (state := self._step(state, new, replayed, checked))
+
+    def _chunked(self, rows: Rows, entries: float) -> Iterator[list[Batch]]:
+        return (
+            list(chunks_of(*batch, self.problem.chunk_entries)) for batch in rows.batches(entries, self.seed)
+        )
+
+    def _turns(self, rows: KeptRows) -> Iterator[tuple[list[Batch], list[Batch] | None]]:
+        """For each turn of a kept set, the rows to replay and those that tell its KL.
+
+        The second are None while the replayed rows are new, and so tell it themselves.
+        """
+        checks = self._chunked(
+            rows.checked, max(_CHECKED * self.entries, self.problem.entries(_FEWEST_CHECKED))
+        )
+        unread = len(rows.replayed)
+        for turn, chunks in enumerate(self._chunked(rows.replayed, _REPLAYED * self.entries)):
+            yield chunks, None if unread > 0 else [] if turn % _CHECK_EVERY else next(checks)
+            unread -= sum(np.count_nonzero(weights_by_row(self.problem.model, [x]).any(0)) for x in chunks)
+
+    def _step(
+        self, state: TrainingState, new: list[Batch], replayed: list[Batch], checked: list[Batch] | None
+    ) -> TrainingState:
+        change, turn, sets = self.problem.change, state.step % len(self.kept), len(self.kept)
+        adapter = self.coordinates(state.z)
+        multiplier = sets * self._first_multiplier * state.multipliers[turn]
+        loss, gradient = accumulated(loss_gradient, change, adapter, new, 1.0, None)
+        kl, gradient = accumulated(kl_gradient, change, adapter, replayed, multiplier, gradient)
+        history, kls, multipliers = state.history.copy(), state.kls.copy(), state.multipliers.copy()
+        if checked is None:
+            kls[turn] += _FOLLOWING * (kl - kls[turn])
+        elif checked:
+            check = measured(functools.partial(_kl_by_row, change, adapter), change.model, checked)
+            kls[turn] += 2 * _FOLLOWING * (check.bound(len(self.kept[turn].checked)) - kls[turn])
+        history[state.step] = [_finite(x, f"step {state.step + 1}") for x in (loss + 0 * kl, kls.max())]
+
+        steering = np.clip(_STEERING * sets / self.steps * (kls[turn] / self.max_kl - 1), -_FASTEST, _FASTEST)
+        multipliers[turn] = np.clip(multipliers[turn] * math.exp(steering), *_MULTIPLIERS)
+        # The curvature grows with λ, and the step that it allows shrinks with its root.
+        rate = (
+            _RATE / math.sqrt(self.steps) * schedule(state.step, self.steps) / math.sqrt(max(*multipliers, 1))
+        )
+        z, moments = _descended(self.coordinates, state.z, state.moments, gradient, rate)
+        if state.step + 1 == self.steps and not all_finite(z):
+            _finite(math.nan, "the last step")
+        return TrainingState(state.step + 1, z, moments, multipliers, kls, history)
+
+
+def schedule(step: int, steps: int) -> float:
+    """The share of the rate: it rises, stays, and falls to 0 along a line."""
+    return min(1, (step + 1) / (_WARM_UP * steps), (steps - step) / (_DECAY * steps))
+
+
+def accumulated(
+    function: Callable[..., Any],
+    change: Change,
+    adapter: Any,
+    chunks: Sequence[Batch],
+    weight: float,
+    gradient: Any,
+) -> tuple[float, Any]:
+    """The mean over `chunks` of what `function` differentiates, and `gradient` plus `weight` times its own."""
+    shares, values = inverse_weights(change.model, chunks), []
+    gradient = _zeros(adapter) if gradient is None else gradient
+    for chunk in chunks:
+        value, gradient = function(gradient, change, adapter, placed(chunk), shares, float(weight))
+        values.append(value)
+    return sum(map(float, values)), gradient
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def loss_gradient(
+    total: Any, change: Change, adapter: Any, chunk: Batch, shares: Array, weight: float
+) -> Any:
+    """A chunk's share of the loss, and `total` plus `weight` times its gradient."""
+    return _plus_gradient(total, lambda x: loss_by_row(change.model, x, chunk), adapter, shares, weight)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def kl_gradient(total: Any, change: Change, adapter: Any, chunk: Batch, shares: Array, weight: float) -> Any:
+    """The same for the KL from the model without an adapter."""
+    return _plus_gradient(total, lambda x: _kl_by_row(change, x, chunk), adapter, shares, weight)
+
+
+def _plus_gradient(
+    total: Any, by_row: Callable[[Any], Array], adapter: Any, shares: Array, weight: float
+) -> Any:
+    def share(adapter: Any) -> Array:
+        sums = by_row(adapter).sum(1)
+        return sums @ shares.astype(sums.dtype)
+
+    value, gradient = jax.value_and_grad(share)(adapter)
+    return value, jax.tree.map(lambda x, g: x + weight * g, total, gradient)
+
+
+@jax.jit
+def _kl_by_row(change: Change, adapter: Any, chunk: Batch) -> Array:
+    return kl_by_row(change.model, _zeros(adapter), adapter, chunk)
+
+
+@jax.jit
+def _zeros(tree: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+@jax.jit
+def _descended(
+    coordinates: Coordinates, z: Point, moments: Any, gradient: Any, rate: float
+) -> tuple[Point, Any]:
+    """One step of Adam in z, for a gradient in the adapter."""
+    with jax.numpy_dtype_promotion("standard"):  # optax's step counter is an integer
+        direction, moments = _ADAM.update(jax.vjp(coordinates, z)[1](gradient)[0], moments)
+    return jax.tree.map(lambda x, d: x - rate * d, z, direction), moments
+
+
+def _finite(value: float, when: str) -> float:
+    if not math.isfinite(value):
+        raise NotFiniteError(
+            f"The loss or the KL is not finite at {when}. Look for NaN or infinity in the inputs and the "
+            "parameters, and for ids outside the vocabulary. If there are none, lower max_kl."
+        )
+    return value
+
+
+def require_fit(problem: Problem, train: Rows, entries: int) -> None:
+    """Refuse a run that the device cannot hold. It compiles the gradient, which training then uses."""
+    change = problem.change
+    adapter = jax.eval_shape(change.init, jax.random.key(0))
+    widest = Rows((max(train.groups, key=lambda group: jax.tree.leaves(group.inputs)[0][0].size),))
+    chunk = next(chunks_of(*next(widest.batches(entries, 0)), problem.chunk_entries))
+    shares = inverse_weights(problem.model, [chunk])
+    compiled = loss_gradient.lower(adapter, change, adapter, placed(chunk), shares, 1.0).compile()
+    activations = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+    weights = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(change.params))
+    sketch = sum(4 * x.sizes[0] * n * min(n, RANK) for x in problem.sketched.values() for n in x.sizes[1:])
+    own = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(adapter))
+    # The weights and their merged copy. The Fisher, its directions and its roots. z, its moments and gradients.
+    size = 2 * weights + 3 * sketch + 8 * own + 2 * activations
+    remedy = "Choose a smaller model, shorter rows or a lower rank."
+    require_memory("Fine-tuning" + " on each device" * (device_count() > 1), size, remedy)
