@@ -1,13 +1,16 @@
-"""The files that natgrad writes: atomic writes, and the one container of arrays.
+"""The files that natgrad writes: atomic writes, locks, and the one container of arrays.
 
 The container is a safetensors file whose metadata name a format, its version, a JSON header and a checksum.
 Operators, penalties, checkpoints and weights all use it. docs/formats.md describes each.
 """
 
+import contextlib
+import errno
 import hashlib
 import json
 import os
 import uuid
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +23,7 @@ import safetensors.numpy
 from natgrad.checks import is_key
 
 Arrays = dict[str, np.ndarray]
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
@@ -36,6 +40,23 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def locked(folder: Path) -> contextlib.AbstractContextManager[object]:
+    """Keep other runs out of `folder`."""
+    import filelock  # an extra
+
+    # A lock that is only a file would outlive a killed run, and block the run that resumes it.
+    lock = filelock.FileLock(folder / ".lock", fallback_to_soft=False)
+    try:
+        return lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise OSError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    warnings.warn(f"The file system of {folder} has no locks, so start no second run in it.", stacklevel=1)
+    return contextlib.nullcontext()
 
 
 def to_numpy(leaf: Any) -> np.ndarray:

@@ -10,8 +10,8 @@ import jax
 
 from natgrad.cli.speed import rare_collections
 
-_EXTRA = {"filelock", "flax", "huggingface_hub", "matplotlib", "PIL", "platformdirs", "pooch", "pyarrow"}
-_EXTRA |= {"pydantic", "rich", "scikit-learn", "tabulate", "tokenizers", "tyro"}
+_EXTRA = {"filelock", "flax", "huggingface_hub", "jinja2", "matplotlib", "PIL", "platformdirs", "pooch"}
+_EXTRA |= {"pyarrow", "pydantic", "rich", "scikit-learn", "tabulate", "tokenizers", "tqdm", "tyro"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,6 +37,7 @@ def _dispatch(arguments: list[str]) -> int:
     import tyro  # here, so that a missing extra can be named
 
     from natgrad.cli.calibrate import calibrate
+    from natgrad.cli.finetune import finetune
     from natgrad.cli.plot import plot
     from natgrad.cli.run import run
     from natgrad.continual.settings import describe
@@ -44,14 +45,19 @@ def _dispatch(arguments: list[str]) -> int:
     try:
         if arguments[:1] == ["run"]:  # its defaults depend on --config, so it reads its own arguments
             return run(arguments[1:])
-        commands: Any = {"run": run, "plot": plot, "calibrate": calibrate}
+        commands: Any = {"run": run, "finetune": finetune, "plot": plot, "calibrate": calibrate}
         tyro.extras.subcommand_cli_from_dict(commands, args=arguments, prog="natgrad")
     except (ValueError, OSError) as error:
         return _fail(describe(error))
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        return _fail("out of memory. Use less data, or lower --hidden, --batch-size or --side-by-side.")
+        flags = (
+            "--length or --rank"
+            if "finetune" in arguments[:1]
+            else "--hidden, --batch-size or --side-by-side"
+        )
+        return _fail(f"out of memory. Use a smaller model or less data, or lower {flags}.")
     return 0
 
 

@@ -2,13 +2,10 @@
 
 import contextlib
 import dataclasses
-import errno
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from natgrad.continual.checkpoints import checkpoints_of
 from natgrad.continual.matching import Repeats, Verdict, shared_code_changes, verdict_on
@@ -16,7 +13,6 @@ from natgrad.continual.methods import CODE, Method, axes, from_python
 from natgrad.continual.records import Record, as_json, read_record, write_record
 from natgrad.continual.reports.plots import refuse_to_replace, reports_in
 
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _WAY_OUT = "Choose another --out, or pass --overwrite."
 
 
@@ -29,7 +25,7 @@ def opened(folder: Path | None, new: Record, overwrite: bool, repeats: Repeats) 
     if not (overwrite or (folder / "record.json").exists()):
         refuse_to_replace(folder)  # they are someone else's, and would go with the record's first change
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
+    with locked(folder):
         names = [method.name for method in new.methods]
         old = stored_record(folder, names if overwrite else ())
         record = _joined(old, new, folder, overwrite, repeats) if old else new
@@ -51,20 +47,6 @@ def discard_reports(folder: Path) -> None:
     """Delete the tables and figures in `folder`. Call it before their record changes."""
     for path in reports_in(folder):
         path.unlink()
-
-
-def _locked(folder: Path) -> contextlib.AbstractContextManager[object]:
-    # A lock that is only a file would outlive a killed run, and block the run that resumes it.
-    lock = filelock.FileLock(folder / ".lock", fallback_to_soft=False)
-    try:
-        return lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise OSError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
-    except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise
-    warnings.warn(f"The file system of {folder} has no locks, so start no second run in it.", stacklevel=1)
-    return contextlib.nullcontext()
 
 
 def stored_record(folder: Path, dropped: Collection[str]) -> Record | None:

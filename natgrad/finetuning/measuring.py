@@ -14,6 +14,7 @@ from natgrad.finetuning.devices import placed
 from natgrad.model import Batch, Model, expand, information_weights, masked, parts_of, zero_masked
 
 _TOLERANCE = 1.2
+_ERRORS = 3  # standard errors. Two would often be too few, since a few rows have most of a KL
 
 
 class Measurement(NamedTuple):
@@ -29,7 +30,7 @@ class Measurement(NamedTuple):
         That is the mean, or more where a few rows make most of it. `rows` foresees a measurement on that many.
         """
         error = self.error * math.sqrt(self.rows / (rows or self.rows))
-        return max(self.mean, (self.mean + 2 * error) / _TOLERANCE)
+        return max(self.mean, (self.mean + _ERRORS * error) / _TOLERANCE)
 
 
 @jax.jit

@@ -1,7 +1,6 @@
 """Records of text as rows of tokens, in a few lengths, with weight on only what is to be learnt."""
 
 import bisect
-import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -51,7 +50,7 @@ def _tokens(record: Record, tokenizer: ChatTokenizer, length: int) -> Iterator[T
             yield Tokens(piece, np.ones(len(piece), bool))
     elif record.messages:
         yield from _dialogue(record.messages, tokenizer)
-    elif record.prompt is not None and tokenizer.has_template:
+    elif record.prompt is not None and tokenizer.template:
         turns = [{"role": "user", "content": record.prompt}, {"role": "assistant", "content": record.text}]
         yield from _dialogue(turns, tokenizer)
     else:
@@ -86,7 +85,8 @@ def _dialogue(messages: Sequence[Message], tokenizer: ChatTokenizer) -> Iterator
 
 def _shared(first: np.ndarray, second: np.ndarray) -> int:
     """How many tokens both begin with. A token that spans a prompt's end thus belongs to the completion."""
-    return len(os.path.commonprefix([first.tolist(), second.tolist()]))
+    n = min(len(first), len(second))
+    return int(np.cumprod(first[:n] == second[:n]).sum())
 
 
 def pack(texts: Sequence[Tokens], length: int, context: int) -> list[Batch]:

@@ -37,13 +37,14 @@ from natgrad.model import Batch
 _ADAM = optax.scale_by_adam(b1=0.5, b2=0.99, eps=1e-15)
 _RATE = 0.85  # over √steps, at which noise alone takes the entries of z to a size of about 1
 _WARM_UP, _DECAY = 0.1, 0.7  # shares of the steps
-_REPLAYED = 0.2  # kept positions for each new one
+REPLAYED = 0.2  # kept positions for each new one
 _NEW_KL = 0.05  # of the first loss: the KL on new rows that counts as much as the budget does on kept ones
 _CHECK_EVERY, _CHECKED, _FEWEST_CHECKED = 5, 0.2, 256  # turns; positions for each new one, and at least
 _FOLLOWING = 0.25  # the share by which the smoothed KL moves to a measurement. A rarer check counts double
-_STEERING, _FASTEST = 12.0, 0.3  # how far log λ can fall in a whole run, and move in one turn
-_MULTIPLIERS = (0.1, 1000.0)  # the range of λ over the first λ
-_PROBE = 1024  # positions of each set of rows that size the coordinates
+_RISE = 0.3  # the share of the steps in which the KL is let rise to the budget
+_STEERING, _FASTEST = 0.03, 0.2  # how far log λ can fall in one turn, and rise. A few rows tell the KL poorly
+_MULTIPLIERS = (0.03, 1000.0)  # the range of λ over the first λ
+_PROBE = 512  # positions of each set of rows that size the coordinates
 
 
 class TrainingState(NamedTuple):
@@ -81,7 +82,7 @@ class Training:
         self.problem, self.train, self.kept = problem, train, kept
         self.max_kl, self.steps, self.entries, self.seed = max_kl, steps, entries, seed
         new, *old = (
-            problem.chunks(rows.about(problem.entries(_PROBE), 8))
+            problem.chunks(rows.about(problem.entries(_PROBE), 2))
             for rows in (train, *(x.replayed for x in kept))
         )
         loss = _finite(mean_loss(problem.model, problem.params, new).mean, "the first loss")
@@ -115,7 +116,7 @@ class Training:
             rows.checked, max(_CHECKED * self.entries, self.problem.entries(_FEWEST_CHECKED))
         )
         unread = len(rows.replayed)
-        for turn, chunks in enumerate(self._chunked(rows.replayed, _REPLAYED * self.entries)):
+        for turn, chunks in enumerate(self._chunked(rows.replayed, REPLAYED * self.entries)):
             yield chunks, None if unread > 0 else [] if turn % _CHECK_EVERY else next(checks)
             unread -= sum(np.count_nonzero(weights_by_row(self.problem.model, [x]).any(0)) for x in chunks)
 
@@ -135,7 +136,8 @@ class Training:
             kls[turn] += 2 * _FOLLOWING * (check.bound(len(self.kept[turn].checked)) - kls[turn])
         history[state.step] = [_finite(x, f"step {state.step + 1}") for x in (loss + 0 * kl, kls.max())]
 
-        steering = np.clip(_STEERING * sets / self.steps * (kls[turn] / self.max_kl - 1), -_FASTEST, _FASTEST)
+        excess = kls[turn] / (self.max_kl * min(((state.step + 1) / (_RISE * self.steps)) ** 2, 1)) - 1
+        steering = min(_STEERING * excess, _FASTEST)
         multipliers[turn] = np.clip(multipliers[turn] * math.exp(steering), *_MULTIPLIERS)
         # The curvature grows with λ, and the step that it allows shrinks with its root.
         rate = (

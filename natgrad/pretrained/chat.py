@@ -23,7 +23,7 @@ class ChatTokenizer:
 
     Attributes:
         end: The token that ends a text or a reply, or None if the model names none.
-        has_template: Whether the model has a chat template.
+        template: The chat template, or None if the model has none.
     """
 
     def __init__(self, files: ModelFiles, words: int) -> None:
@@ -37,12 +37,11 @@ class ChatTokenizer:
         }
         end = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
         self.end = marker(files, words, "eos_token_id") if end is None else end
-        self._source = settings.get("chat_template")
+        self.template: Any = settings.get("chat_template")
         if files.has(_TEMPLATE):
-            self._source = (files.folder / _TEMPLATE).read_text("utf-8")
-        elif isinstance(self._source, list):
-            self._source = {x["name"]: x["template"] for x in self._source}.get("default")
-        self.has_template = bool(self._source)
+            self.template = (files.folder / _TEMPLATE).read_text("utf-8")
+        elif isinstance(self.template, list):
+            self.template = {x["name"]: x["template"] for x in self.template}.get("default")
 
     def encode(self, text: str, *, markers: bool = True) -> np.ndarray:
         """The ids of `text`. `markers` adds those that the tokenizer puts around a text, if it has any."""
@@ -63,19 +62,19 @@ class ChatTokenizer:
         """
         import jinja2
 
-        if not self.has_template:
+        if not self.template:
             raise ValueError(
                 'the model has no chat template. Choose a chat model, or give "prompt" and "completion"'
             )
         try:
-            return self._template.render(
+            return self._compiled.render(
                 messages=list(messages), add_generation_prompt=reply, **self._special
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the model's chat template fails: {error}") from None
 
     @functools.cached_property
-    def _template(self) -> Any:
+    def _compiled(self) -> Any:
         """A template is a stranger's program, so it runs in Jinja's sandbox."""
         import jinja2.sandbox
 
@@ -88,7 +87,7 @@ class ChatTokenizer:
         environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         environment.globals.update(raise_exception=refuse, strftime_now=datetime.date.today().strftime)
         return environment.from_string(
-            _MARKS.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], self._source)
+            _MARKS.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], self.template)
         )
 
 

@@ -103,7 +103,7 @@ class LanguageModel:
 
     def _opening_of_dialogue(self) -> np.ndarray:
         """The ids that come before a user's first message. There are none without a chat template."""
-        if not (self.files.has("tokenizer.json") and self.tokenizer.has_template):
+        if not (self.files.has("tokenizer.json") and self.tokenizer.template):
             return np.zeros(0, np.int32)
         text = self.tokenizer.chat([{"role": "user", "content": _QUESTION}])
         return self.tokenizer.encode(text.partition(_QUESTION)[0], markers=False)

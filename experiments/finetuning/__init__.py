@@ -1,0 +1,1 @@
+"""The experiments on fine-tuning. results/finetuning/README.md has their commands."""
