@@ -178,23 +178,29 @@ def aim_of(runs: dict[str, Any], task: str, steps: int) -> float:
 
 def measured(bench: Bench, runs: dict[str, Any], wanted: tuple[str, ...]) -> Iterator[None]:
     """Add each run that `runs` lacks, and measure each adapter at its task's present aim."""
+    plain = [name for name in wanted if parsed(name)[1] == "plain"]
+    for name in plain:  # first, since they set the aims
+        yield _train(bench, runs, name)
     for name in wanted:
-        task, method, settings = parsed(name)
-        if name not in runs:
-            bench.shared(("compiled", method), bench.trainer(task, method, **settings | {"steps": 2}))
-            train, start = bench.trainer(task, method, **settings), time.process_time()
-            adapters, seconds = train(), time.process_time() - start
-            bench.once(name, lambda last=adapters[-1]: last)
-            runs[name] = {"seconds": seconds, "points": [bench.point(task, x, 1.0) for x in adapters]}
-            yield
-    for name in wanted:
+        yield _train(bench, runs, name)
         task, _, settings = parsed(name)
         run, aim = runs[name], aim_of(runs, task, settings["steps"])
         if run.get("aim") != aim:
-            adapter = bench.once(name, lambda name=name: _missing(name))
+            adapter = bench.once(name, functools.partial(_missing, name))
             run |= {"aim": aim, "at_aim": bench.at_aim(task, adapter, run["points"][-1]["gain"], aim)}
             print(name, f"{run['seconds']:.0f} s", run["points"][-1], run["at_aim"], flush=True)
             yield
+
+
+def _train(bench: Bench, runs: dict[str, Any], name: str) -> None:
+    if name in runs:
+        return
+    task, method, settings = parsed(name)
+    bench.shared(("compiled", method), bench.trainer(task, method, **settings | {"steps": 2}))
+    train, start = bench.trainer(task, method, **settings), time.process_time()
+    adapters, seconds = train(), time.process_time() - start
+    bench.once(name, lambda: adapters[-1])
+    runs[name] = {"seconds": seconds, "points": [bench.point(task, x, 1.0) for x in adapters]}
 
 
 def _missing(name: str) -> None:
