@@ -12,6 +12,7 @@ from natgrad.continual.matching import Repeats, Verdict, shared_code_changes, ve
 from natgrad.continual.methods import CODE, Method, axes, from_python
 from natgrad.continual.records import Record, as_json, read_record, write_record
 from natgrad.continual.reports.plots import refuse_to_replace, reports_in
+from natgrad.files import locked
 
 _WAY_OUT = "Choose another --out, or pass --overwrite."
 

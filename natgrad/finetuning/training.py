@@ -210,10 +210,21 @@ def _zeros(tree: Any) -> Any:
 def _descended(
     coordinates: Coordinates, z: Point, moments: Any, gradient: Any, rate: float
 ) -> tuple[Point, Any]:
-    """One step of Adam in z, for a gradient in the adapter."""
+    """One step of Adam in z, for a gradient in the adapter.
+
+    What starts at 0 grows beyond a size of 1 only where the gradient keeps its direction, and then its steps
+    grow with it. So a change that is far larger than the noise that the budget allows is still reached.
+    """
+
+    def moved(path: tuple, x: Array, direction: Array) -> Array:
+        starts_at_zero = len(path) == 1 or path[-1].key == "b"
+        return x - rate * direction * (
+            jnp.maximum(jnp.sqrt(jnp.square(x).mean()), 1) if starts_at_zero else 1
+        )
+
     with jax.numpy_dtype_promotion("standard"):  # optax's step counter is an integer
         direction, moments = _ADAM.update(jax.vjp(coordinates, z)[1](gradient)[0], moments)
-    return jax.tree.map(lambda x, d: x - rate * d, z, direction), moments
+    return jax.tree.map_with_path(moved, z, direction), moments
 
 
 def _finite(value: float, when: str) -> float:

@@ -7,7 +7,7 @@ import pytest
 from natgrad.cli import main
 
 
-@pytest.mark.parametrize("command", ["run", "plot", "calibrate"])
+@pytest.mark.parametrize("command", ["run", "finetune", "plot", "calibrate"])
 def test_each_option_has_a_sentence_and_one_default(command, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "1000")
     with pytest.raises(SystemExit):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from natgrad.tracing.surgery import init_low_rank, weight_axes, with_low_rank
+from natgrad.tracing.surgery import dense_layers, weight_axes
 
 pytestmark = [pytest.mark.float32, pytest.mark.free_promotion]
 
@@ -50,18 +50,12 @@ def test_a_table_and_a_stack_of_layers_are_matrices():
     assert weight_axes(network, params, np.arange(2)) == [((0,), (1,)), ((1,), (2,)), None]
 
 
-def test_an_adapter_starts_the_same_whichever_way_its_weight_is_stored():
-    weight, x = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((400, 3), (2, 400)))
+def test_a_dense_layer_is_a_weight_that_is_multiplied_as_it_stands():
+    def network(p, x):
+        x = x @ p["forward"] @ p["transposed"].T @ p["reshaped"].reshape(4, 4)
+        return jax.lax.scan(lambda x, w: (x @ w, None), x + p["table"][0], p["stack"])[0]
 
-    @jax.jit(static_argnums=0)
-    def after_a_step(product, weight):
-        factors = init_low_rank(KEY, product, {"w": weight}, x, rank=4)
-        grads = jax.grad(lambda factors: with_low_rank(product, {"w": weight}, factors, x).sum())(factors)
-        return factors["w"], with_low_rank(product, {"w": weight}, jax.tree.map(jnp.add, factors, grads), x)
-
-    start, outputs = after_a_step(lambda weights, x: x @ weights["w"], weight)
-    _, transposed = after_a_step(lambda weights, x: x @ weights["w"].T, weight.T)
-    assert np.var(start["a"]) == pytest.approx(1 / 400, rel=0.15)
-    hidden = x @ start["a"]
-    np.testing.assert_allclose(outputs, x @ weight + (hidden @ hidden.sum(0))[:, None], atol=1e-3)
-    np.testing.assert_allclose(transposed, outputs, atol=1e-3)
+    shapes = {"forward": (3, 5), "reshaped": (16,), "stack": (2, 4, 4), "table": (2, 4), "transposed": (4, 5)}
+    weights = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    found = dense_layers(network, weights, np.ones((1, 3), np.float32))
+    assert found == [((0,), (1,)), None, None, None, ((1,), (0,))]
