@@ -39,12 +39,12 @@ class Options:
     """A language model on huggingface.co, or a folder."""
     runs: tuple[str, ...] = ()
     """Runs such as gsm8k,replay,rate=0.003,strength=2. Default: those of the published record."""
-    length: int = 256
-    """The tokens of a step, which are one packed row."""
-    sample_length: int = 64
-    """The tokens of each of the model's 256 samples."""
-    test_rows: int = 8
-    """The rows of a task's test set, and half the number of news stories."""
+    length: int = 128
+    """The tokens of every row. A step has two rows."""
+    samples: int = 128
+    """The rows that the model writes. Half are replayed and give the Fisher."""
+    test_rows: int = 16
+    """The rows of a task's test set, and the number of news stories."""
     out: Path = RESULTS / "finetuning"
     """The folder for the record."""
     work: Path = Path("runs") / "finetuning"
@@ -58,10 +58,10 @@ class Bench:
         self.options, self.lm = options, natgrad.pretrained.language_model(options.model)
         self.name, self.costs = f"frontier_{Path(options.model).name}", {}
         key, lm = jax.random.key(0), self.lm
-        samples = self.once("samples", lambda: lm.sample(key, 256, options.sample_length))
+        samples = self.once("samples", lambda: lm.sample(key, options.samples, options.length))
         self.kept = KeptRows.of(Rows.of(lm.model, [samples], "keep"))
         self.problem = Problem.of(lm.model, lm.params, samples, 16, list(kernel_paths(lm.params).values()))
-        self.news = tasks.news(lm, options.data, 2 * options.test_rows, options.length // 2)
+        self.news = tasks.news(lm, options.data, options.test_rows, options.length)
         self.old = jax.jit(lm.model.outputs)(lm.params, self.news)
         self._shared: dict[Any, Any] = {}
 
@@ -95,7 +95,7 @@ class Bench:
     ) -> Callable[[], list[Adapter]]:
         """What trains the run, once its Fisher is ready. Plain LoRA gives its adapter at half way too."""
         problem, train, replayed = self.problem, self.rows(task), self.kept.replayed
-        common: Any = {"steps": steps, "entries": self.options.length, "seed": seed, **own}
+        common: Any = {"steps": steps, "entries": 2 * self.options.length, "seed": seed, **own}
         if method == "natgrad":
             factors = self.shared(
                 method, lambda: jax.device_put(self.once(method, lambda: problem.fisher(replayed).factors))
@@ -110,7 +110,7 @@ class Bench:
                 method, lambda: methods.ewc_penalty(problem, replayed, jax.device_put(estimate()))
             )
         if method == "replay":
-            common["replayed"] = replayed
+            common["kept"] = self.kept
         wanted = {steps // 2, steps} if method == "plain" else {steps}
         return lambda: [x for i, x in enumerate(methods.peer(problem, train, **common), 1) if i in wanted]
 
@@ -164,7 +164,7 @@ def parsed(run: str) -> tuple[str, str, dict[str, Any]]:
     return (
         task,
         method,
-        settings | {"steps": int(settings.get("steps", 32)), "seed": int(settings.get("seed", 0))},
+        settings | {"steps": int(settings.get("steps", 80)), "seed": int(settings.get("seed", 0))},
     )
 
 
@@ -211,7 +211,7 @@ def main(options: Options) -> None:
     bench = Bench(options)
     published = read_record(bench.name, directory=RESULTS / "finetuning") or {"runs": {}}
     record = read_record(bench.name, directory=options.out) or {"runs": {}, "costs": {}}
-    sizes = {name: getattr(options, name) for name in ("length", "sample_length", "test_rows")}
+    sizes = {name: getattr(options, name) for name in ("length", "samples", "test_rows")}
     for _ in measured(bench, record["runs"], options.runs or tuple(published["runs"])):
         costs = record["costs"] | {name: x for name, x in bench.costs.items() if "," not in name}
         content = {"model": Path(options.model).name, **sizes, "costs": costs, "runs": record["runs"]}

@@ -11,9 +11,10 @@ import optax
 import natgrad
 from natgrad.finetuning.lora import Adapter
 from natgrad.finetuning.problem import KeptRows, Problem
-from natgrad.finetuning.rows import Rows, chunks_of
+from natgrad.finetuning.replay import turns
+from natgrad.finetuning.rows import Rows
 from natgrad.finetuning.sketch import FisherSketch
-from natgrad.finetuning.training import REPLAYED, Training, accumulated, kl_gradient, loss_gradient, schedule
+from natgrad.finetuning.training import Training, accumulated, kl_gradient, loss_gradient, schedule
 from natgrad.operators import Operator
 
 _penalty_gradient = jax.jit(lambda penalty, adapter: jax.grad(penalty)(adapter))
@@ -36,20 +37,17 @@ def peer(
     momentum: float = 0.5,
     strength: float = 0.0,
     penalty: Callable[[Adapter], jax.Array] | None = None,
-    replayed: Rows | None = None,
+    kept: KeptRows | None = None,
 ) -> Iterator[Adapter]:
-    """The adapter after each step of Adam on loss + strength · (the `penalty`, or the KL on `replayed` rows)."""
-
-    def chunked(rows: Rows, entries: float) -> Iterator[list[natgrad.Batch]]:
-        return (list(chunks_of(*batch, problem.chunk_entries)) for batch in rows.batches(entries, seed))
-
-    lora, old = problem.change, replayed and chunked(replayed, REPLAYED * entries)
+    """The adapter after each step of Adam on loss + strength · (the `penalty`, or the KL on `kept` rows)."""
+    lora, old = problem.change, kept and turns(problem, kept, entries, seed)
     adapter = lora.init(jax.random.key(seed))
     moments = optax.scale_by_adam().init(adapter)
-    for step, chunks in enumerate(itertools.islice(chunked(train, entries), steps)):
+    for step, chunks in enumerate(itertools.islice(problem.batches(train, entries, seed), steps)):
         _, gradient = accumulated(loss_gradient, lora, adapter, chunks, 1.0, None)
-        if old:
-            _, gradient = accumulated(kl_gradient, lora, adapter, next(old), strength, gradient)
+        if old and (turn := next(old)).replayed:
+            weight = strength * turn.weight
+            _, gradient = accumulated(kl_gradient, lora, adapter, turn.replayed, weight, gradient)
         if penalty:
             gradient = optax.tree.add_scale(gradient, strength, _penalty_gradient(penalty, adapter))
         adapter, moments = _adam_step(adapter, moments, gradient, rate * schedule(step, steps), momentum)

@@ -14,7 +14,7 @@ from natgrad.finetuning.lora import Adapter
 from natgrad.finetuning.measuring import mean_kl, mean_loss
 from natgrad.finetuning.packing import Tokens, pack, tokenize
 from natgrad.finetuning.problem import FEWEST_KEPT, KeptRows, Problem
-from natgrad.finetuning.rows import Rows
+from natgrad.finetuning.rows import Rows, width
 from natgrad.finetuning.scaling import scaled_to_budget
 from natgrad.finetuning.sketch import FisherSketch
 from natgrad.finetuning.training import Training, TrainingState, require_fit
@@ -90,9 +90,8 @@ class TextJob:
 
     @functools.cached_property
     def kept(self) -> dict[str, KeptRows]:
-        return {
-            name: KeptRows.of(rows) for name, rows in ({OWN_TEXT: self._cache.samples()} | self.texts).items()
-        }
+        samples = self._cache.samples(max(map(width, self.train.groups)))
+        return {name: KeptRows.of(rows) for name, rows in ({OWN_TEXT: samples} | self.texts).items()}
 
     @functools.cached_property
     def fisher(self) -> FisherSketch:

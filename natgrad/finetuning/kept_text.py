@@ -20,7 +20,8 @@ from natgrad.pretrained import LanguageModel
 T = TypeVar("T")
 Say = Callable[[str], None]
 
-_SAMPLES, _SAMPLE_LENGTH = 256, 128
+_TOKENS, _FEWEST_SAMPLES = 2**15, 64
+_SAMPLE_LENGTHS = (256, 1024)
 _FORMAT = Format(
     "natgrad kept text", 1, "natgrad finetune", "Restore it, or run again the job that wrote it."
 )
@@ -69,16 +70,16 @@ class ModelCache:
         self.checksum = checksum(settings, lm.params)
         self._folder = folder / self.checksum[:32]
 
-    def samples(self) -> Rows:
+    def samples(self, trained: int) -> Rows:
+        """As long as the rows that are `trained` on, within limits: the KL is not held beyond their end."""
         lm = self._lm
+        length = min(int(np.clip(trained, *_SAMPLE_LENGTHS)), lm.decoder.context)
+        count = int(np.clip(_TOKENS // length, _FEWEST_SAMPLES, 4 * _FEWEST_SAMPLES))
 
         def sample() -> dict[str, Rows]:
-            batch = lm.sample(jax.random.key(0), _SAMPLES, min(_SAMPLE_LENGTH, lm.decoder.context))
-            return {"samples": Rows.of(lm.model, [batch], "the samples")}
+            return {"": Rows.of(lm.model, [lm.sample(jax.random.key(0), count, length)], "the samples")}
 
-        return self._kept("samples", "Sampling the model's own text", sample, read_kept, write_kept)[
-            "samples"
-        ]
+        return self._kept(f"samples-{length}", "Sampling text", sample, read_kept, write_kept)[""]
 
     def fisher(self, problem: Problem, rows: Rows) -> FisherSketch:
         """That of `problem`, whose parameters must be the model's, on some of the samples."""

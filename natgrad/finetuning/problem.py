@@ -1,7 +1,7 @@
 """What is to be fine-tuned, on which rows and in what amounts, checked before any work is spent on it."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from natgrad.finetuning.coordinates import Change
 from natgrad.finetuning.full import FullChange
 from natgrad.finetuning.lora import LoRA, Where, matrices_of
 from natgrad.finetuning.measuring import kl_by_row
-from natgrad.finetuning.rows import Rows, width
+from natgrad.finetuning.rows import Rows, chunks_of, width
 from natgrad.finetuning.sketch import FisherSketch, sketch_fisher
 from natgrad.model import Batch, Model, data_faults, parts_of
 from natgrad.operators.blocks import Block
@@ -28,7 +28,7 @@ _FEWEST_HELD_OUT = 2
 _STEP, _STEP_ROWS = 2048, (8, 128)
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1024, 4096
 _FISHER, _MEASURED, _HELD_OUT = 2**14, 2**14, 2**12
-_FEWEST_FOR_A_MEAN = 64  # rows, however many positions they have
+_FEWEST_FOR_A_MEAN = 32  # rows, however many positions they have
 
 _COUPLED = (
     "Fine-tuning takes rows in any number and order, but this model's outputs for a row depend on the other "
@@ -114,13 +114,17 @@ class Problem:
     def chunks(self, rows: Rows) -> list[Batch]:
         return list(rows.chunks(self.chunk_entries))
 
+    def batches(self, rows: Rows, entries: float, seed: int) -> Iterator[list[Batch]]:
+        """Endless batches of about so many `entries`, each in chunks."""
+        return (list(chunks_of(*batch, self.chunk_entries)) for batch in rows.batches(entries, seed))
+
     def measured(self, rows: Rows) -> list[Batch]:
         """As many of `rows` as a measurement takes."""
         return self.chunks(rows.about(self.entries(_MEASURED), _FEWEST_FOR_A_MEAN))
 
     def held_out_count(self, count: int, entries: int) -> int:
         """How many of `count` examples, which have so many `entries`, are not trained on: a tenth at most."""
-        enough = max(count * self.entries(_HELD_OUT) // entries, _FEWEST_FOR_A_MEAN // 4)
+        enough = max(count * self.entries(_HELD_OUT) // entries, _FEWEST_FOR_A_MEAN // 2)
         return min(count // 10, enough) if count // 10 >= _FEWEST_HELD_OUT else 0
 
     def fisher(self, rows: Rows) -> FisherSketch:

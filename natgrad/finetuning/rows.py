@@ -82,7 +82,7 @@ class Rows:
         """Random rows with about so many `entries`, and at `least` so many rows if there are that many."""
         return self.split(max(least, math.ceil(len(self) * entries / self.entries)))[0]
 
-    def batches(self, entries: int, seed: int) -> Iterator[tuple[Batch, int]]:
+    def batches(self, entries: float, seed: int) -> Iterator[tuple[Batch, int]]:
         """Endless shuffled passes, in batches of about so many `entries`.
 
         Each comes with the rows that a full batch of its group has, which the last of a pass may lack.

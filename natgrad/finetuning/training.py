@@ -26,9 +26,9 @@ from natgrad.finetuning.measuring import (
     loss_by_row,
     mean_loss,
     measured,
-    weights_by_row,
 )
 from natgrad.finetuning.problem import KeptRows, Problem
+from natgrad.finetuning.replay import Turn, turns
 from natgrad.finetuning.rows import Rows, chunks_of
 from natgrad.finetuning.sketch import RANK, FisherSketch
 from natgrad.memory import require_memory
@@ -37,9 +37,7 @@ from natgrad.model import Batch
 _ADAM = optax.scale_by_adam(b1=0.5, b2=0.99, eps=1e-15)
 _RATE = 0.85  # over √steps, at which noise alone takes the entries of z to a size of about 1
 _WARM_UP, _DECAY = 0.1, 0.7  # shares of the steps
-REPLAYED = 0.2  # kept positions for each new one
 _NEW_KL = 0.05  # of the first loss: the KL on new rows that counts as much as the budget does on kept ones
-_CHECK_EVERY, _CHECKED, _FEWEST_CHECKED = 5, 0.2, 256  # turns; positions for each new one, and at least
 _FOLLOWING = 0.25  # the share by which the smoothed KL moves to a measurement. A rarer check counts double
 _RISE = 0.3  # the share of the steps in which the KL is let rise to the budget
 _STEERING, _FASTEST = 0.03, 0.2  # how far log λ can fall in one turn, and rise. A few rows tell the KL poorly
@@ -97,52 +95,31 @@ class Training:
 
     def run(self, state: TrainingState) -> Iterator[TrainingState]:
         """The state after each step that is left."""
-        turns = map(next, itertools.cycle([self._turns(rows) for rows in self.kept]))
-        plan = zip(self._chunked(self.train, self.entries), turns, strict=False)
-        for new, (replayed, checked) in itertools.islice(plan, state.step, self.steps):
-            yield (state := self._step(state, new, replayed, checked))
+        each = [turns(self.problem, rows, self.entries, self.seed) for rows in self.kept]
+        batches = self.problem.batches(self.train, self.entries, self.seed)
+        plan = zip(batches, map(next, itertools.cycle(each)), strict=False)
+        for new, turn in itertools.islice(plan, state.step, self.steps):
+            yield (state := self._step(state, new, turn))
 
-    def _chunked(self, rows: Rows, entries: float) -> Iterator[list[Batch]]:
-        return (
-            list(chunks_of(*batch, self.problem.chunk_entries)) for batch in rows.batches(entries, self.seed)
-        )
-
-    def _turns(self, rows: KeptRows) -> Iterator[tuple[list[Batch], list[Batch] | None]]:
-        """For each turn of a kept set, the rows to replay and those that tell its KL.
-
-        The second are None while the replayed rows are new, and so tell it themselves.
-        """
-        checks = self._chunked(
-            rows.checked, max(_CHECKED * self.entries, self.problem.entries(_FEWEST_CHECKED))
-        )
-        unread = len(rows.replayed)
-        for turn, chunks in enumerate(self._chunked(rows.replayed, REPLAYED * self.entries)):
-            yield chunks, None if unread > 0 else [] if turn % _CHECK_EVERY else next(checks)
-            unread -= sum(np.count_nonzero(weights_by_row(self.problem.model, [x]).any(0)) for x in chunks)
-
-    def _step(
-        self, state: TrainingState, new: list[Batch], replayed: list[Batch], checked: list[Batch] | None
-    ) -> TrainingState:
-        change, turn, sets = self.problem.change, state.step % len(self.kept), len(self.kept)
-        adapter = self.coordinates(state.z)
-        multiplier = sets * self._first_multiplier * state.multipliers[turn]
-        loss, gradient = accumulated(loss_gradient, change, adapter, new, 1.0, None)
-        kl, gradient = accumulated(kl_gradient, change, adapter, replayed, multiplier, gradient)
+    def _step(self, state: TrainingState, new: list[Batch], turn: Turn) -> TrainingState:
+        change, own = self.problem.change, state.step % len(self.kept)
         history, kls, multipliers = state.history.copy(), state.kls.copy(), state.multipliers.copy()
-        if checked is None:
-            kls[turn] += _FOLLOWING * (kl - kls[turn])
-        elif checked:
-            check = measured(functools.partial(_kl_by_row, change, adapter), change.model, checked)
-            kls[turn] += 2 * _FOLLOWING * (check.bound(len(self.kept[turn].checked)) - kls[turn])
-        history[state.step] = [_finite(x, f"step {state.step + 1}") for x in (loss + 0 * kl, kls.max())]
+        adapter = self.coordinates(state.z)
+        loss, gradient = accumulated(loss_gradient, change, adapter, new, 1.0, None)
+        if turn.replayed:
+            multiplier = len(self.kept) * turn.weight * self._first_multiplier * multipliers[own]
+            kl, gradient = accumulated(kl_gradient, change, adapter, turn.replayed, multiplier, gradient)
+            kls[own] += turn.is_new * _FOLLOWING * (kl - kls[own])
+        if turn.checked:
+            check = measured(functools.partial(_kl_by_row, change, adapter), change.model, turn.checked)
+            kls[own] += 2 * _FOLLOWING * (check.bound(len(self.kept[own].checked)) - kls[own])
+        history[state.step] = [_finite(x, f"step {state.step + 1}") for x in (loss, kls.max())]
 
-        excess = kls[turn] / (self.max_kl * min(((state.step + 1) / (_RISE * self.steps)) ** 2, 1)) - 1
+        excess = kls[own] / (self.max_kl * min(((state.step + 1) / (_RISE * self.steps)) ** 2, 1)) - 1
         steering = min(_STEERING * excess, _FASTEST)
-        multipliers[turn] = np.clip(multipliers[turn] * math.exp(steering), *_MULTIPLIERS)
+        multipliers[own] = np.clip(multipliers[own] * math.exp(steering), *_MULTIPLIERS)
         # The curvature grows with λ, and the step that it allows shrinks with its root.
-        rate = (
-            _RATE / math.sqrt(self.steps) * schedule(state.step, self.steps) / math.sqrt(max(*multipliers, 1))
-        )
+        rate = _RATE * schedule(state.step, self.steps) / math.sqrt(self.steps * max(*multipliers, 1))
         z, moments = _descended(self.coordinates, state.z, state.moments, gradient, rate)
         if state.step + 1 == self.steps and not all_finite(z):
             _finite(math.nan, "the last step")
