@@ -28,7 +28,7 @@ class ChatTokenizer:
 
     def __init__(self, files: ModelFiles, words: int) -> None:
         settings = files.settings("tokenizer_config.json", optional=True)
-        self._tokenizer = read_tokenizer(files, settings, words)[1]
+        self._tokenizer = read_tokenizer(files, settings, words)[0]
         named = files.settings("special_tokens_map.json", optional=True) | settings
         self._special = {
             name: value["content"] if isinstance(value, dict) else value

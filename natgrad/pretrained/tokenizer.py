@@ -44,27 +44,25 @@ class Tokenizer:
         lower: bool,
         overrides: Mapping[str, Any],
     ) -> None:
-        import tokenizers
-
         settings = files.settings("tokenizer_config.json", optional=True) | dict(overrides)
-        tokenizer, uncut, saved_side = read_tokenizer(files, settings, words)
+        uncut = read_tokenizer(files, settings, words)[0]
 
         own_limit = int(min(settings.get("model_max_length") or positions, positions))
         self._limit, self._warns = own_limit if max_tokens is None else max_tokens, max_tokens is None
         if not (markers := len(uncut.encode("").ids)) < self._limit <= positions:
             raise ValueError(f"its token limit must be from {markers + 1} to {positions}, not {self._limit}")
-        side = settings.get("truncation_side") or saved_side
-        tokenizer.truncation = tokenizers.Truncation(self._limit, direction=side)
-
-        self._tokenizer, self._prompt, self._lower = tokenizer.compile(), prompt, lower
-        self._splits_special = bool(settings.get("split_special_tokens"))
-        self.description = (tokenizer.to_str(), lower, *filter(None, (prompt, self._splits_special)))
+        self._tokenizer, definition = read_tokenizer(files, settings, words, self._limit)
+        self._prompt, self._lower = prompt, lower
+        splits_special = bool(settings.get("split_special_tokens"))
+        self._options = {"encode_special_tokens": splits_special}
+        if hasattr(self._tokenizer, "encode_special_tokens"):  # before version 1, it is no argument
+            self._tokenizer.encode_special_tokens = self._options.pop("encode_special_tokens")
+        self.description = (definition.to_str(), lower, *filter(None, (prompt, splits_special)))
 
     def __call__(self, texts: Iterable[str]) -> np.ndarray:
         prompted = [self._prompt + str(text) for text in texts]
         encoded = self._tokenizer.encode_batch(
-            [text.lower() for text in prompted] if self._lower else prompted,
-            encode_special_tokens=self._splits_special,
+            [text.lower() for text in prompted] if self._lower else prompted, **self._options
         )
         lengths = np.array([len(text) for text in encoded], int)
         if self._warns and (cut := np.sum(lengths == self._limit)):
@@ -77,20 +75,26 @@ class Tokenizer:
         return ids
 
 
-def read_tokenizer(files: ModelFiles, settings: Mapping[str, Any], words: int) -> tuple[Any, Any, str]:
-    """The tokenizer without padding or cutting, the same compiled, and the side that it was saved to cut."""
+def read_tokenizer(
+    files: ModelFiles, settings: Mapping[str, Any], words: int, limit: int | None = None
+) -> tuple[Any, Any]:
+    """What encodes, with no padding and no cut but at `limit`, and the definition that it is made from.
+
+    They are one object before version 1 of `tokenizers`, which transformers still requires.
+    """
     import tokenizers
 
-    definition = _with_settings(files.json("tokenizer.json"), settings)
+    content = files.json("tokenizer.json")
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        saved_side = tokenizer.truncation.direction if tokenizer.truncation else "right"
-        tokenizer.padding = tokenizer.truncation = None
-        compiled = tokenizer.compile()
-    except ValueError as error:
+        side = settings.get("truncation_side") or (content.get("truncation") or {}).get("direction", "right")
+        cut = {"direction": side.title(), "max_length": limit, "strategy": "LongestFirst", "stride": 0}
+        content = _with_settings(content, settings) | {"padding": None, "truncation": limit and cut}
+        definition = tokenizers.Tokenizer.from_str(json.dumps(content))
+        tokenizer = definition.compile() if hasattr(definition, "compile") else definition
+    except Exception as error:  # which is the class of its errors before version 1
         raise ValueError(f"tokenizer.json cannot be read ({error}). Get it again") from None
-    _check_vocabulary(compiled, settings, words)
-    return tokenizer, compiled, saved_side
+    _check_vocabulary(tokenizer, settings, words)
+    return tokenizer, definition
 
 
 def _with_settings(definition: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
