@@ -4,6 +4,7 @@ hooks: [.ci/manual.py]
 nav:
   - README.md
   - docs/tutorial.md
+  - Fine-tune: [docs/finetune-command.md, docs/finetuning.md, docs/language-models.md]
   - Learn tasks in sequence:
       - docs/continual.md
       - docs/ewc.md
@@ -21,6 +22,7 @@ nav:
   - Quantify: [docs/inference.md, docs/laplace.md, docs/calibration.md, docs/influence.md]
   - Results:
       - results/README.md
+      - results/finetuning/README.md
       - results/fisher/README.md
       - results/optimizers/README.md
       - docs/benchmarks-optimizer.md

@@ -67,5 +67,6 @@ def require_memory(what: str, size: float, remedy: str) -> None:
     """Refuse `what`, which takes `size` bytes at its peak, unless the device has them."""
     if size > capacity():
         raise ValueError(
-            f"{what} needs about {readable(size)} of memory, but the device has {readable(capacity())}. {remedy}"
+            f"{what} needs about {readable(size)} of memory, but the device has {readable(capacity())}. "
+            + remedy
         )

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.tiny_language_models import write_model
+
+HUB_MODEL = "distilbert/distilgpt2"
 ROOT = Path(__file__).parents[1]
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
@@ -25,6 +28,8 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if HUB_MODEL in "".join(EXAMPLES[page]):  # a tiny one in a folder of that name stands in for it
+        write_model(tmp_path / HUB_MODEL)
     namespace = {"__name__": __name__}
     for block in EXAMPLES[page]:
         exec(compile(block, page, "exec"), namespace)

@@ -1,7 +1,7 @@
 """Gain on a new task against forgetting, for natgrad and its peers. It saves each run, and resumes.
 
-Plain LoRA's best gain on a task sets the aim, 95% of it. Every adapter is measured as it is trained, and again
-at the scale where it just reaches the aim.
+Plain LoRA's best gain on a task sets the aim, 95% of it. Every adapter is measured as it is trained, and
+again at the scale where it just reaches the aim.
 """
 
 import collections

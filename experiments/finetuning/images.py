@@ -1,7 +1,7 @@
 """An image model learns handwritten digits, and is to keep reading photographs.
 
-The model is a pretrained encoder under one head for twenty classes: ten of CIFAR-100 and MNIST's ten. The head is
-fitted on frozen features. Fine-tuning then sees labelled digits, and photographs without their labels.
+The model is a pretrained encoder under one head for twenty classes: ten of CIFAR-100 and MNIST's ten. The
+head is fitted on frozen features. Fine-tuning then sees labelled digits, and photographs without labels.
 """
 
 import collections

@@ -1,4 +1,4 @@
-"""The time and memory of a step: plain LoRA, natgrad's, and peft's. Each is measured in a process of its own."""
+"""The time and memory of a step: plain LoRA, natgrad's, and peft's. Each has a process of its own."""
 
 import itertools
 import multiprocessing
@@ -74,7 +74,7 @@ def main(
     steps: int = 5,
     out: Path = RESULTS / "finetuning",
 ) -> None:
-    """Add each of `methods` on `model` to the record. On a CPU, the seconds are those of all threads together."""
+    """Add each of `methods` on `model` to the record. A CPU's seconds are those of all threads."""
     runs = (read_record("speed", directory=out) or {}).get("runs", {})
     for method in methods:
         with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 import tyro
 
-import natgrad
 from experiments.common import RESULTS, peak_memory, write_record
 from experiments.finetuning import methods, tasks
 from natgrad.cli.finetune import finetune
@@ -116,8 +115,9 @@ def _questions() -> dict[str, list[tuple[str, str]]]:
     """Short questions by skill, each with what a right reply holds."""
     rng = np.random.default_rng(0)
     capitals = (
-        "France Paris,Japan Tokyo,Italy Rome,Spain Madrid,Egypt Cairo,Russia Moscow,Germany Berlin,China Beijing,"
-        "Canada Ottawa,Peru Lima,Greece Athens,Kenya Nairobi,Norway Oslo,Poland Warsaw,Cuba Havana,Austria Vienna"
+        "France Paris,Japan Tokyo,Italy Rome,Spain Madrid,Egypt Cairo,Russia Moscow,Germany Berlin,"
+        "China Beijing,Canada Ottawa,Peru Lima,Greece Athens,Kenya Nairobi,Norway Oslo,"
+        "Poland Warsaw,Cuba Havana,Austria Vienna"
     )
     opposites = (
         "hot cold,up down,day night,fast slow,wet dry,rich poor,open close,good bad,"

@@ -43,7 +43,7 @@ def finetune(
 
     Args:
         model: The model to start from, as a name on huggingface.co, a folder, or the --out of an earlier run.
-        data: The text to learn, as a text file or as JSON lines with text, prompt and completion, or messages.
+        data: The text to learn, as plain text or as JSON lines with text, prompt and completion, or messages.
         out: The folder for the adapter and the report, in which the same command resumes an unfinished run.
         max_kl: The most that the old predictions may move, as a KL divergence in nats a token.
         steps: The number of training steps.

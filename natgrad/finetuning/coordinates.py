@@ -4,8 +4,8 @@ With a matrix's Fisher F ≈ A ⊗ G, its change is
 
     scale · (A + α·I)^(−½) · Z · (G + γ·I)^(−½),  where Z = z_a·z_b for an adapter of low rank.
 
-A step of Adam in z thus goes furthest in the directions that the kept predictions depend on least. K-FAC gives
-only those directions. Each matrix's scale is measured, from the true Fisher of its coordinates.
+A step of Adam in z thus goes furthest in the directions that the kept predictions depend on least. K-FAC
+gives only those directions. Each matrix's scale is measured, from the true Fisher of its coordinates.
 """
 
 import functools
@@ -116,7 +116,7 @@ class Coordinates:
     def sized(
         self, change: Change, start: Point, limits: Sequence[tuple[Sequence[Batch], float]]
     ) -> "Coordinates":
-        """With the scales at which a random z uses `_RANDOM_SHARE` of the KL that `limits` allow on their rows.
+        """With the scales at which a random z uses `_RANDOM_SHARE` of the KL that each of `limits` allows.
 
         Such a z has the KL ½·scale²·tr F for each group, whose share grows with the root of its size. A
         parameter that the rows hardly depend on moves by no more than its own size.

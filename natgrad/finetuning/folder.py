@@ -70,8 +70,9 @@ class OutputFolder:
             f"--{k.replace('_', '-')} {stored.get(k)}" for k in settings if stored.get(k) != settings[k]
         ]
         if others or record["checksum"] != job.checksum:
+            difference = ", ".join(others) or "another model or other text"
             raise ValueError(
-                f"--out {self.path} is in use by a run with {', '.join(others) or 'another model or other text'}. "
+                f"--out {self.path} is in use by a run with {difference}. "
                 "Choose another folder, or repeat that run's command to resume it."
             )
         for partial in self.path.glob(".*.partial"):  # of a write that was killed

@@ -27,7 +27,7 @@ class Measurement(NamedTuple):
     def bound(self, rows: int | None = None) -> float:
         """What has to be within a budget, for the true mean to be at most a fifth over it.
 
-        That is the mean, or more where a few rows make most of it. `rows` foresees a measurement on that many.
+        That is the mean, or more where a few rows make most of it. `rows` foresees one on that many rows.
         """
         error = self.error * math.sqrt(self.rows / (rows or self.rows))
         return max(self.mean, (self.mean + _ERRORS * error) / _TOLERANCE)
@@ -83,7 +83,7 @@ def weights_by_row(model: Model, chunks: Sequence[Batch]) -> np.ndarray:
 
 
 def measured(by_row: Callable[[Batch], Array], model: Model, chunks: Sequence[Batch]) -> Measurement:
-    """The error is that of a ratio of two sums. One row cannot tell it, and is taken to be wrong by itself."""
+    """The mean of what `by_row` sums, with the error of a ratio. With one row, the error is the mean."""
     sums = np.hstack([np.asarray(by_row(placed(chunk)), float) for chunk in chunks])
     weights, inverses = weights_by_row(model, chunks), inverse_weights(model, chunks)
     means, rows = sums.sum(1) * inverses, int(weights.any(0).sum())

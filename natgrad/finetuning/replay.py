@@ -17,7 +17,7 @@ class Turn(NamedTuple):
     """One step's work on one kept set.
 
     Attributes:
-        replayed: The chunks whose KL is descended. If a row is longer than a step's share, most turns have none.
+        replayed: The chunks whose KL is descended. Rows longer than a step's share come every few turns.
         weight: How many turns they stand for.
         is_new: Whether they are replayed for the first time, and so tell the KL without bias.
         checked: Chunks that tell it instead, now and then, once the replayed rows repeat.

@@ -1,4 +1,4 @@
-"""A batch or a stream as rows in host memory, which can be split, shuffled and cut into chunks of one shape."""
+"""A batch or a stream as rows in host memory, to be split, shuffled and cut into chunks of one shape."""
 
 import itertools
 import math
@@ -29,7 +29,7 @@ class Rows:
 
     @classmethod
     def of(cls, model: Model, batches: Iterable[Any], name: str, enough: float = math.inf) -> "Rows":
-        """The rows of `batches` that have weight, read until there are `enough`. Messages call them `name`."""
+        """The rows of `batches` that have weight, read until there are `enough`. Errors call them `name`."""
         alike: dict[tuple, list[Batch]] = {}
         for item in batches:
             batch = _with_weights(model, as_data(model, item))

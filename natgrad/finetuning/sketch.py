@@ -1,7 +1,7 @@
 """K-FAC with factors of low rank, which fits in memory for a model of any width.
 
 A matrix with inputs a and output cotangents g has the Fisher block F ≈ (Σ a·aᵀ / positions) ⊗ (Σ g·gᵀ / Σ w).
-It is kept as its partial traces A and G, so that F ≈ A ⊗ G / tr A, because those add up over batches and tasks.
+It is kept as its partial traces A and G, so that F ≈ A ⊗ G / tr A, because those add up over batches.
 Neither is ever formed. Of each M, the sums give M·Ω for a few directions Ω, and Nyström's approximation
 
     M ≈ R·Rᵀ + a diagonal,  where R = M·Ω·(Ωᵀ·M·Ω)^(−½)
@@ -41,7 +41,7 @@ _FORMAT = Format("natgrad fisher sketch", 1, "natgrad.finetune", "Delete it, and
 
 
 class SketchedFactor(NamedTuple):
-    """A stack of matrices M: a `root` [groups, n, k] with root·rootᵀ ≈ M, and M's exact `diagonal` [groups, n]."""
+    """Matrices M, as a `root` [groups, n, k] with root·rootᵀ ≈ M, and M's exact `diagonal` [groups, n]."""
 
     root: Array
     diagonal: Array
@@ -158,7 +158,7 @@ def _without_bias(layer: Layer) -> Layer:
 def _with_partial_traces(
     total: Any, values: LayerValues, at_sites: Cotangents, directions: list[Array]
 ) -> Any:
-    """Add A·Ω and G·Ω, with the diagonals. A position that no gradient reaches, as in padding, does not count."""
+    """Add A·Ω, G·Ω and the diagonals. A position that no gradient reaches, as in padding, is left out."""
     for term in values.layer.terms:
         a, g = values.inputs(term), values.cotangents(term, at_sites)
         counts = (g != 0).any(-1)

@@ -139,7 +139,7 @@ def accumulated(
     weight: float,
     gradient: Any,
 ) -> tuple[float, Any]:
-    """The mean over `chunks` of what `function` differentiates, and `gradient` plus `weight` times its own."""
+    """The mean of `function`'s value over `chunks`, and `gradient` plus `weight` times that of the mean."""
     shares, values = inverse_weights(change.model, chunks), []
     gradient = _zeros(adapter) if gradient is None else gradient
     for chunk in chunks:
@@ -225,7 +225,7 @@ def require_fit(problem: Problem, train: Rows, entries: int) -> None:
     weights = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(change.params))
     sketch = sum(4 * x.sizes[0] * n * min(n, RANK) for x in problem.sketched.values() for n in x.sizes[1:])
     own = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(adapter))
-    # The weights and their merged copy. The Fisher, its directions and its roots. z, its moments and gradients.
+    # The weights and their merged copy; the Fisher, its directions and roots; z, its moments and gradients.
     size = 2 * weights + 3 * sketch + 8 * own + 2 * activations
     remedy = "Choose a smaller model, shorter rows or a lower rank."
     require_memory("Fine-tuning" + " on each device" * (device_count() > 1), size, remedy)

@@ -1,6 +1,6 @@
 """`natgrad.finetune`: estimate the Fisher, train in its coordinates, scale to the budget, and measure.
 
-`sketch` has the Fisher, `coordinates` the change of variables, `training` the step, and `scaling` the last two.
+`sketch` has the Fisher, `coordinates` the change of variables, `training` the step, and `scaling` the scale.
 """
 
 import collections

@@ -2,11 +2,11 @@
 
 `hub` reads the files. Each family of encoders (`bert`, `vit`) names its checkpoint's tensors and wires the
 block in `transformer`. Each family of language models (`gpt2`, `llama`) fills in a `decoder`. `tokenizer`,
-`chat`, `sentences` and `images` follow the files that say how inputs are prepared and outputs pooled, and `peft`
-reads and writes adapters. A setting that changes outputs is followed, or refused by name.
+`chat`, `sentences` and `images` follow the files that say how inputs are prepared and outputs pooled, and
+`peft` reads and writes adapters. A setting that changes outputs is followed, or refused by name.
 
-Importing this package loads no extra: `huggingface_hub`, `tokenizers` and `jinja2` are imported where they are
-called.
+Importing this package loads no extra: `huggingface_hub`, `tokenizers` and `jinja2` are imported where they
+are called.
 """
 
 from natgrad.pretrained.backbone import Backbone, load_backbone

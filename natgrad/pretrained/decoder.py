@@ -1,6 +1,6 @@
 """What all language models share: a stack of causal blocks, run on whole rows or one token at a time.
 
-The parameters of the blocks are stacked along a first axis, so a deep model compiles as fast as a shallow one.
+The blocks' parameters are stacked along a first axis, so a deep model compiles as fast as a shallow one.
 """
 
 import functools
@@ -79,7 +79,7 @@ class Decoder(ABC):
 
 
 def _attention(q: Array, k: Array, v: Array, visible: Array) -> Array:
-    """softmax(QKᵀ/√d)·V for q [B, T, heads, d], where a group of heads shares each of k, v [B, groups, S, d]."""
+    """softmax(QKᵀ/√d)·V for q [B, T, heads, d]. Heads share k and v [B, groups, S, d] in groups."""
     rows, length, heads, size = q.shape
     groups, keys = k.shape[1:3]
     q = (q / math.sqrt(size)).swapaxes(1, 2).reshape(rows, groups, -1, size)

@@ -1,4 +1,4 @@
-"""A pretrained language model as a `Model`, its parameters and its tokenizer, which can write its own data."""
+"""A pretrained language model: a `Model`, its parameters and its tokenizer, and text that it writes itself."""
 
 import contextlib
 import dataclasses

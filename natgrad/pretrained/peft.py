@@ -20,7 +20,7 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others rewrite the base model's weights
 
-# By the path of a kernel, as `natgrad.LoRA` has it: "a" [blocks, inputs, rank] and "b" [blocks, rank, outputs].
+# By a kernel's path, as in `natgrad.LoRA`: "a" [blocks, inputs, rank] and "b" [blocks, rank, outputs].
 BlockAdapter = Mapping[str, Mapping[str, Any]]
 
 

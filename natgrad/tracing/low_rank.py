@@ -53,7 +53,7 @@ class LowRank:
         return LowRank(self.weight.transpose(permutation), self.a, self.b, rows, columns)
 
     def change_of_product(self, x: Array, x_axes: Sequence[int], axes: Sequence[int]) -> Array | None:
-        """(x·a)·b for a product of `x_axes` with the weight's `axes`. None unless those are one whole side."""
+        """(x·a)·b for a product of `x_axes` with the weight's `axes`. None unless those are a whole side."""
         axes = [axis - self.weight.ndim for axis in axes]
         sides = [(self.rows, self.a, -1), (self.columns, self.b, 0)]  # each with the place of its rank
         if sorted(axes) == sorted(self.columns):

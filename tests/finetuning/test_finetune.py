@@ -15,7 +15,7 @@ from natgrad.likelihoods import Categorical, Gaussian
 from tests.builders import draw
 
 RNG = np.random.default_rng(0)
-# A linear model whose kept inputs hardly use three directions. The best change within a budget has a closed form.
+# A linear model whose kept inputs hardly use three directions. Its best change has a closed form.
 SPREAD, TURN = np.array([3, 3, 1, 0.1, 0.1, 0.1]), np.linalg.qr(RNG.normal(size=(6, 6)))[0]
 OLD, NEW = RNG.normal(size=(4000, 6)) * SPREAD @ TURN, RNG.normal(size=(600, 6))
 WEIGHT, SHIFT = RNG.normal(size=(6, 2)), RNG.normal(size=(6, 2)) / 2

@@ -72,5 +72,5 @@ def test_a_template_that_rewrites_earlier_replies_gives_a_text_for_each(tmp_path
         "<user> a <end> <bot> P B <END>",
         "<user> a <end> <bot> b <end> <user> c <end> <bot> P D <END>",
     ]
-    with pytest.raises(ValueError, match="line 2: .*no such role"):
+    with pytest.raises(ValueError, match=r"line 2: .*no such role"):
         tokenize([Record("line 2", messages=({"role": "tool", "content": "a"}, turns[1]))], tokenizer, 16, 16)

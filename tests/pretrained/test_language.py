@@ -96,9 +96,9 @@ def test_what_is_not_understood_is_refused_by_name(settings, cause, tmp_path):
 def test_a_row_beyond_the_context_is_refused(tmp_path):
     write_model(tmp_path, "gpt2")
     lm = language_model(tmp_path)
-    with pytest.raises(ValueError, match="17 tokens.*at most 16"):
+    with pytest.raises(ValueError, match=r"17 tokens.*at most 16"):
         lm.model.outputs(lm.params, Batch(np.zeros((1, 17), int)))
-    with pytest.raises(ValueError, match="128 tokens.*at most 16"):
+    with pytest.raises(ValueError, match=r"128 tokens.*at most 16"):
         lm.sample(KEY)
 
 

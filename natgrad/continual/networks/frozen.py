@@ -80,7 +80,7 @@ def partly_frozen(
 
 
 def _factors(key: jax.Array, shape: tuple[int, ...], axes: WeightAxes, rank: int) -> dict[str, jax.Array]:
-    """A and B, whose product has the weight's shape. The one that meets the input is normal, and the other 0."""
+    """A and B, with A·B in the weight's shape. The one that meets the input is normal, and the other 0."""
     inputs, outputs = ([shape[axis] for axis in side] for side in axes)
     drawn = jax.random.normal(key, (*inputs, rank), jnp.float32) / math.sqrt(math.prod(inputs))
     zeros = jnp.zeros((rank, *outputs), jnp.float32)
