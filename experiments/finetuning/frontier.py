@@ -21,7 +21,7 @@ import natgrad
 from experiments.common import RESULTS, read_record, write_record
 from experiments.finetuning import methods, tasks
 from natgrad.finetuning.lora import Adapter
-from natgrad.finetuning.measuring import mean_loss
+from natgrad.finetuning.measuring import mean_kl, mean_loss
 from natgrad.finetuning.problem import KeptRows, Problem
 from natgrad.finetuning.rows import Rows
 from natgrad.pretrained.peft import kernel_paths
@@ -103,16 +103,26 @@ class Bench:
             fisher = natgrad.finetuning.FisherSketch(factors)
             return lambda: [jax.block_until_ready(methods.ours(problem, train, self.kept, fisher, **common))]
         if method in ("diagonal", "kfac"):
-            estimate = functools.partial(
-                self.once, method, lambda: methods.ewc_fisher(problem, replayed, method)
-            )
-            common["penalty"] = self.shared(
-                method, lambda: methods.ewc_penalty(problem, replayed, jax.device_put(estimate()))
-            )
+            common["penalty"] = self.penalty(method)
         if method == "replay":
             common["kept"] = self.kept
         wanted = {steps // 2, steps} if method == "plain" else {steps}
         return lambda: [x for i, x in enumerate(methods.peer(problem, train, **common), 1) if i in wanted]
+
+    def penalty(self, structure: str) -> Callable[[Adapter], jax.Array]:
+        def make() -> Callable[[Adapter], jax.Array]:
+            fisher = self.once(structure, lambda: methods.ewc_fisher(self.problem, rows, structure))
+            return methods.ewc_penalty(self.problem, rows, jax.device_put(fisher))
+
+        rows = self.kept.replayed
+        return self.shared(structure, make)
+
+    def underrating(self, name: str) -> dict[str, float]:
+        """The KL of a run's adapter on the Fisher's own rows, and what K-FAC makes of it."""
+        adapter, rows = self.once(name, functools.partial(_missing, name)), self.kept.replayed
+        chunks = self.problem.chunks(rows.split(self.options.test_rows)[0])
+        kl = mean_kl(self.lm.model, self.lm.params, self.merged(adapter, 1.0), chunks)
+        return {"true": kl.mean, "error": kl.error, "kfac": float(self.penalty("kfac")(adapter))}
 
     def gain(self, task: str, params: Any) -> float:
         chunks = self.problem.chunks(self.rows(task, test=True))
@@ -183,12 +193,16 @@ def measured(bench: Bench, runs: dict[str, Any], wanted: tuple[str, ...]) -> Ite
         yield _train(bench, runs, name)
     for name in wanted:
         yield _train(bench, runs, name)
-        task, _, settings = parsed(name)
+        task, method, settings = parsed(name)
         run, aim = runs[name], aim_of(runs, task, settings["steps"])
         if run.get("aim") != aim:
             adapter = bench.once(name, functools.partial(_missing, name))
             run |= {"aim": aim, "at_aim": bench.at_aim(task, adapter, run["points"][-1]["gain"], aim)}
             print(name, f"{run['seconds']:.0f} s", run["points"][-1], run["at_aim"], flush=True)
+            yield
+        plain = next(other for other in runs if other.startswith(f"{task},plain,"))
+        for each in (name, plain) if method == "kfac" else ():
+            runs[each]["own_text"] = runs[each].get("own_text") or bench.underrating(each)
             yield
 
 
@@ -207,16 +221,18 @@ def _missing(name: str) -> None:
     raise FileNotFoundError(f"The adapter of {name} is not in --work. Choose a new --out.")
 
 
-def main(options: Options) -> None:
-    bench = Bench(options)
+def extend(bench: Bench, wanted: tuple[str, ...]) -> None:
+    """Add runs to the record. With none `wanted`, they are those of the published record."""
+    options = bench.options
     published = read_record(bench.name, directory=RESULTS / "finetuning") or {"runs": {}}
     record = read_record(bench.name, directory=options.out) or {"runs": {}, "costs": {}}
     sizes = {name: getattr(options, name) for name in ("length", "samples", "test_rows")}
-    for _ in measured(bench, record["runs"], options.runs or tuple(published["runs"])):
+    for _ in measured(bench, record["runs"], wanted or tuple(published["runs"])):
         costs = record["costs"] | {name: x for name, x in bench.costs.items() if "," not in name}
         content = {"model": Path(options.model).name, **sizes, "costs": costs, "runs": record["runs"]}
         write_record(bench.name, content, directory=options.out)
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Options))
+    chosen = tyro.cli(Options)
+    extend(Bench(chosen), chosen.runs)

@@ -1,4 +1,4 @@
-"""A pretrained language model: a `Model`, its parameters and its tokenizer, and text that it writes itself."""
+"""A pretrained language model: a `Model`, its parameters, its tokenizer, and text that it writes."""
 
 import contextlib
 import dataclasses

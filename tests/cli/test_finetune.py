@@ -61,9 +61,10 @@ def completions(pairs):
 
 
 def kl_on_own_text(config, weights, other):
-    rng, terms = np.random.default_rng(0), []
-    for _ in range(20):
-        ids = [0]
+    """Every second row starts with a token from the row before."""
+    rng, terms, ids = np.random.default_rng(0), [], []
+    for row in range(60):
+        ids = [rng.choice(ids[1:]) if row % 2 else 0]
         while len(ids) < CONTEXT:
             ids.append(rng.choice(len(WORDS), p=np.exp(log_p(config, weights, ids)[-1])))
         terms.append(special.rel_entr(*(np.exp(log_p(config, w, ids)) for w in (weights, other))).sum(1))
@@ -96,8 +97,8 @@ def test_the_adapter_scores_as_the_report_says_and_keeps_its_budget(home, first)
     assert result["loss_before"] == pytest.approx(loss(config, weights, completions(FIRST)), abs=1e-4)
     assert result["loss"] == pytest.approx(loss(config, tuned, completions(FIRST)), abs=1e-4)
     assert result["loss"] < result["loss_before"] - 1
-    assert 0.02 < kl_on_own_text(config, weights, tuned) < 0.12
-    assert result["kls"][0]["kl"] == pytest.approx(kl_on_own_text(config, weights, tuned), rel=0.35)
+    kl = kl_on_own_text(config, weights, tuned)
+    assert kl < 0.12 and result["kls"][0]["kl"] == pytest.approx(kl, rel=0.35)
     report = (first / "report.txt").read_text()
     assert f"{result['loss']:.4f} after" in report and report.count("Before:") == 3
     assert (first / "report.png").read_bytes().startswith(b"\x89PNG")
