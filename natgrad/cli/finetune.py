@@ -103,7 +103,7 @@ def _trained(training: Training, folder: OutputFolder) -> TrainingState:
                 folder.store(state)
                 due = now + (time.monotonic() - now) / _STORING
             bar.set_postfix_str(
-                "loss {:.3f}, KL {:.4f}".format(*state.history[state.step - 1]), refresh=False
+                "loss {:.3f}, KL {:z.4f}".format(*state.history[state.step - 1]), refresh=False
             )
             bar.update()
     return state

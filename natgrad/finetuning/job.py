@@ -65,7 +65,8 @@ class TextJob:
         self._length = min(_LENGTH, lm.decoder.context) if settings.length is None else settings.length
         if self._length > lm.decoder.context:
             raise ValueError(
-                f"--length is {self._length:,}, but the model reads at most {lm.decoder.context:,} tokens."
+                f"--length is {self._length:,}, but the model reads at most {lm.decoder.context:,} tokens. "
+                "Lower it."
             )
         texts = self._tokens(data[1])
         self.texts = dict(earlier)
@@ -78,7 +79,9 @@ class TextJob:
         self.problem = replace(problem, sketched={path: problem.sketched[path] for path in paths.values()})
         count = problem.held_out_count(len(texts), sum(text.size for text in texts))
         shuffled = [texts[i] for i in np.random.default_rng(0).permutation(len(texts))]
-        self._shown, self.train = shuffled[:2], self._rows(shuffled[count:])
+        distinct = {text.ids.tobytes(): text for text in shuffled[: count or None]}
+        self._shown = sorted(distinct.values(), key=lambda text: text.size)[:2]  # the quickest
+        self.train = self._rows(shuffled[count:])
         self.held_out = self._rows(shuffled[:count]) if count else self.train
         self._counts = {"texts": len(texts), "held_out_texts": count, "tokens": _learnt(self.train)}
 

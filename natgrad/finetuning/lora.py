@@ -18,7 +18,7 @@ from natgrad.model import Composite, Data, Model, Objective, as_data, shapes_of
 from natgrad.operators import Kronecker
 from natgrad.operators.blocks import Block, sandwich
 from natgrad.operators.pytrees import precise
-from natgrad.operators.space import Space
+from natgrad.operators.space import Space, as_float
 from natgrad.tracing.low_rank import LowRank, with_low_rank
 
 Adapter = dict[str, dict[str, Array]]  # by a matrix's path, the "a" and "b" of its change a·b
@@ -80,7 +80,7 @@ class LoRA:
         """An adapter that changes nothing: each a is normal with variance 1/inputs, and each b is 0."""
         leaves, adapter = jax.tree.leaves(self.params), {}
         for path, matrix in self.matrices.items():
-            (groups, inputs, outputs), dtype = matrix.sizes, promoted(leaves[matrix.weight].dtype)
+            (groups, inputs, outputs), dtype = matrix.sizes, promoted(jnp.result_type(leaves[matrix.weight]))
             stack = (groups,) if matrix.roles[0] else ()
             a = jax.random.normal(jax.random.fold_in(key, matrix.weight), (*stack, inputs, self.rank), dtype)
             adapter[path] = {"a": a / math.sqrt(inputs), "b": jnp.zeros((*stack, self.rank, outputs), dtype)}
@@ -214,7 +214,7 @@ def _sum_of_terms(terms: list[Callable[[Adapter], Array]], adapter: Adapter) -> 
 
 def _of_merged(lora: LoRA, term: EWC, adapter: Adapter) -> Array:
     """In float32 at least, since a weight in half precision would round a small change away."""
-    wide = jax.tree.map(lambda x: x.astype(promoted(x.dtype)) if is_float(x) else x, lora)
+    wide = jax.tree.map(lambda x: as_float(x) if is_float(x) else x, lora)
     return term(wide.merge(adapter))
 
 

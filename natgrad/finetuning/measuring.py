@@ -33,7 +33,6 @@ class Measurement(NamedTuple):
         return max(self.mean, (self.mean + _ERRORS * error) / _TOLERANCE)
 
 
-@jax.jit
 def loss_by_row(model: Model, params: PyTree, chunk: Batch) -> Array:
     """−Σ w·log p within each row, `[likelihoods, rows]`."""
     sums = []
@@ -43,7 +42,6 @@ def loss_by_row(model: Model, params: PyTree, chunk: Batch) -> Array:
     return jnp.stack(sums)
 
 
-@jax.jit
 def kl_by_row(model: Model, before: PyTree, params: PyTree, chunk: Batch) -> Array:
     """Σ w·KL(p(· | before) ‖ p(· | params)) within each row, `[likelihoods, rows]`."""
     sums = []
@@ -60,12 +58,12 @@ def _by_row(terms: Array, weights: Array | None) -> Array:
 
 def mean_loss(model: Model, params: PyTree, chunks: Sequence[Batch]) -> Measurement:
     """`model.loss` on all rows of `chunks`."""
-    return measured(lambda chunk: loss_by_row(model, params, chunk), model, chunks)
+    return measured(lambda chunk: jax.jit(loss_by_row)(model, params, chunk), model, chunks)
 
 
 def mean_kl(model: Model, before: PyTree, params: PyTree, chunks: Sequence[Batch]) -> Measurement:
     """`natgrad.kl` on all rows of `chunks`."""
-    return measured(lambda chunk: kl_by_row(model, before, params, chunk), model, chunks)
+    return measured(lambda chunk: jax.jit(kl_by_row)(model, before, params, chunk), model, chunks)
 
 
 def inverse_weights(model: Model, chunks: Sequence[Batch]) -> np.ndarray:

@@ -137,7 +137,7 @@ class Problem:
             guard((), _faults(self.model, self.params, group, True))
         for group in (group for rows in kept for group in rows.groups):
             guard((), _faults(self.model, self.params, group, False))
-            kl_by_row.eval_shape(self.model, self.params, self.params, group)
+            jax.eval_shape(kl_by_row, self.model, self.params, self.params, group)
         for _, part, batch in parts_of(self.model, next(train.chunks(self.chunk_entries))):
             audit = Audit(part, self.params)
             if not audit.survey(batch).proven and any(audit.faults(batch).values()):

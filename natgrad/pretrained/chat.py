@@ -71,7 +71,9 @@ class ChatTokenizer:
                 messages=list(messages), add_generation_prompt=reply, **self._special
             )
         except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"the model's chat template fails: {error}") from None
+            raise ValueError(
+                f"the model's chat template fails: {error}. Give it the roles that it takes"
+            ) from None
 
     @functools.cached_property
     def _compiled(self) -> Any:

@@ -75,7 +75,9 @@ class Decoder(ABC):
 
     def require_fit(self, length: int) -> None:
         if length > self.context:
-            raise ValueError(f"A row has {length:,} tokens, but the model reads at most {self.context:,}.")
+            raise ValueError(
+                f"A row has {length:,} tokens, but the model reads at most {self.context:,}. Split it."
+            )
 
 
 def _attention(q: Array, k: Array, v: Array, visible: Array) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.pretrained.decoder import Attend, Decoder, logits_of, stacked
-from natgrad.pretrained.hub import ModelFiles
+from natgrad.pretrained.hub import Config, ModelFiles
 from natgrad.pretrained.transformer import ACTIVATIONS, Layers, dense
 
 _NORMS = ("ln_1", "ln_2")
@@ -41,6 +41,15 @@ class GPT2(Decoder):
 
     def head(self, params: Any, x: Array) -> Array:
         return logits_of(params, self.layers.norm(params["norm"], x))
+
+
+def gpt2_size(config: Config) -> int:
+    """About how many parameters the model has."""
+    width = config["n_embd"]
+    block = 4 * width**2 + 2 * width * (config.get("n_inner") or 4 * width)
+    return config["n_layer"] * block + width * config["vocab_size"] * (
+        2 - config.get("tie_word_embeddings", True)
+    )
 
 
 def read_gpt2(files: ModelFiles) -> tuple[Decoder, Any]:

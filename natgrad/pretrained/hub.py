@@ -4,7 +4,6 @@ import contextlib
 import functools
 import glob
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -120,15 +119,6 @@ class Checkpoint:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
-
-    @property
-    def size(self) -> int:
-        """The number of parameters, from the files' headers alone."""
-        total = 0
-        for path in {path for path, _ in self._places.values()}:
-            with _opened(path) as file:
-                total += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
-        return total
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._places:

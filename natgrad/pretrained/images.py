@@ -75,7 +75,10 @@ def read_preprocessor(files: ModelFiles, usual: str) -> Preprocessor:
     options = _options(files, usual)
     options.require(do_pad=False, use_square_size=False)
     if options["resample"] not in _FILTERS:
-        raise ValueError(f"{options.file} sets resample to {options['resample']}; only 2 and 3 are supported")
+        raise ValueError(
+            f"{options.file} sets resample to {options['resample']}; only 2 and 3 are supported. "
+            "Choose another model"
+        )
 
     size = _size(options) if options.get("do_resize", True) else None
     if crops := bool(options.get("do_center_crop")):
@@ -83,7 +86,9 @@ def read_preprocessor(files: ModelFiles, usual: str) -> Preprocessor:
     else:
         crop = sides_of(size or files.config.get("image_size", 224))
     if size and np.greater(crop, size).any():
-        raise ValueError(f"{options.file} has a crop_size of {crop}, beyond its size of {size}")
+        raise ValueError(
+            f"{options.file} has a crop_size of {crop}, beyond its size of {size}. Choose another model"
+        )
 
     # The model's pixels are ours times 255, and then times its own factor.
     unit = 255 * (options.get("rescale_factor", 1 / 255) if options.get("do_rescale", True) else 1)
@@ -108,7 +113,8 @@ def _options(files: ModelFiles, usual: str) -> Config:
     kind = name.partition("ImageProcessor")[0].partition("FeatureExtractor")[0] if name else usual
     if kind not in _DEFAULTS:
         raise ValueError(
-            f"{own.file} names a {name}, and only {', '.join(_DEFAULTS)} processors are supported"
+            f"{own.file} names a {name}, and only {', '.join(_DEFAULTS)} processors are supported. "
+            "Choose another model"
         )
     options = Config(own.file, _DEFAULTS[kind] | {k: value for k, value in own.items() if value is not None})
     if not name and "crop_size" in options and "crop_size" not in own:  # it implies no crop beyond the image
@@ -124,6 +130,7 @@ def _size(options: Config) -> int | tuple[int, int]:
             return size["shortest_edge"]
         if given != {"height", "width"}:
             raise ValueError(
-                f"{options.file} sets size to {size}, not to a shortest_edge or a height and width"
+                f"{options.file} sets size to {size}, not to a shortest_edge or a height and width. "
+                "Choose another model"
             )
     return size if isinstance(size, int) and not options["default_to_square"] else sides_of(size)

@@ -17,11 +17,15 @@ from natgrad.model import Batch, Model
 from natgrad.pretrained import peft
 from natgrad.pretrained.chat import ChatTokenizer, marker
 from natgrad.pretrained.decoder import FREE, Decoder, generate
-from natgrad.pretrained.gpt2 import read_gpt2
+from natgrad.pretrained.gpt2 import gpt2_size, read_gpt2
 from natgrad.pretrained.hub import ModelFiles
-from natgrad.pretrained.llama import read_llama
+from natgrad.pretrained.llama import llama_size, read_llama
 
-_FAMILIES = {"gpt2": read_gpt2, "llama": read_llama, "qwen2": read_llama, "qwen3": read_llama}
+# For each `model_type`, what counts its parameters and what reads them.
+_FAMILIES = {"gpt2": (gpt2_size, read_gpt2)} | dict.fromkeys(
+    ("llama", "qwen2", "qwen3"), (llama_size, read_llama)
+)
+_LOADING = 8  # bytes a parameter: two copies in float32
 _CACHED_TOKENS = 2**14 + 2**7  # are sampled at once: 128 rows of the default length
 _QUESTION = "QUESTION_GOES_HERE"
 
@@ -157,8 +161,9 @@ def _whole_model(files: ModelFiles) -> LanguageModel:
         raise ValueError(
             f"its model_type is {family!r}. Choose a model of one of these types: {', '.join(_FAMILIES)}"
         )
-    require_memory("loading it", 2 * 4 * files.weights("").size, "Choose a smaller model")  # two copies
-    decoder, params = _FAMILIES[family](files)
+    size, read = _FAMILIES[family]
+    require_memory("loading it", _LOADING * size(files.config), "Choose a smaller model")
+    decoder, params = read(files)
     return LanguageModel(decoder, jax.device_put(params), files)
 
 

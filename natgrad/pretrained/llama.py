@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.pretrained.decoder import Attend, Decoder, logits_of, stacked
-from natgrad.pretrained.hub import ModelFiles
+from natgrad.pretrained.hub import Config, ModelFiles
 from natgrad.pretrained.rotary import Rotary, read_rotary
 from natgrad.pretrained.transformer import ACTIVATIONS, dense
 
@@ -56,6 +56,25 @@ class Llama(Decoder):
         return x * jnp.broadcast_to(scale, x.shape)
 
 
+def llama_size(config: Config) -> int:
+    """About how many parameters the model has."""
+    width, (queries, keys) = config["hidden_size"], _attention_widths(config)
+    block = width * (2 * queries + 2 * keys + 3 * config["intermediate_size"])
+    tables = 2 - bool(config.get("tie_word_embeddings"))
+    return config["num_hidden_layers"] * block + tables * width * config["vocab_size"]
+
+
+def _head_size(config: Config) -> int:
+    shared = config["hidden_size"] // config["num_attention_heads"]
+    return config.get("head_dim") or (128 if config["model_type"] == "qwen3" else shared)
+
+
+def _attention_widths(config: Config) -> tuple[int, int]:
+    """Those of the queries, and of the keys."""
+    heads = config["num_attention_heads"]
+    return heads * _head_size(config), (config.get("num_key_value_heads") or heads) * _head_size(config)
+
+
 def read_llama(files: ModelFiles) -> tuple[Decoder, Any]:
     """The model and its parameters. Qwen2 adds biases to queries, keys and values, and Qwen3 norms two."""
     config, family = files.config, files.config["model_type"]
@@ -67,8 +86,7 @@ def read_llama(files: ModelFiles) -> tuple[Decoder, Any]:
         rope_interleaved=False,
         is_causal=True,
     )
-    default_size = 128 if family == "qwen3" else config["hidden_size"] // config["num_attention_heads"]
-    size = config.get("head_dim") or default_size
+    size = _head_size(config)
     model = Llama(size, config.get("rms_norm_eps", 1e-6), read_rotary(config, size))
 
     attention_bias = family != "qwen2" and bool(config.get("attention_bias"))
@@ -89,4 +107,6 @@ def read_llama(files: ModelFiles) -> tuple[Decoder, Any]:
     }
     if not config.get("tie_word_embeddings", False):
         params["lm_head"] = weights.dense("lm_head")
+    if tuple(params["blocks"][name]["kernel"].shape[-1] for name in _QKV[:2]) != _attention_widths(config):
+        raise ValueError("its weights do not have the heads that config.json gives. Get the model again")
     return model, params

@@ -47,6 +47,8 @@ def adapter_settings(files: ModelFiles) -> Config:
     config.require(peft_type="LORA", bias="none", **dict.fromkeys(variants + layouts))
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
         config.require(init_lora_weights=True)
+    if not config.get("base_model_name_or_path"):
+        raise ValueError(f"{CONFIG} names no base model. Fill in its base_model_name_or_path")
     return config
 
 

@@ -62,6 +62,7 @@ def read_rotary(config: Config, size: int) -> Rotary:
         scale = settings.get("attention_factor") or 1 + 0.1 * math.log(max(settings["factor"], 1))
     else:
         raise ValueError(
-            f"{config.file} sets rope_type to {kind!r}, not one of default, dynamic, linear, llama3 and yarn"
+            f"{config.file} sets rope_type to {kind!r}, not one of default, dynamic, linear, llama3 and "
+            "yarn. Choose another model"
         )
     return Rotary(tuple((frequencies * (1 - slowed + slowed / settings["factor"])).tolist()), scale, context)

@@ -68,7 +68,7 @@ def _modules(files: ModelFiles) -> dict[str, Config]:
         if [kind] != _MODULES[place : place + 1]:
             raise ValueError(
                 f"modules.json asks for a module {kind} in place {place + 1}, and only "
-                f"{', '.join(_MODULES)} are supported, in that order"
+                f"{', '.join(_MODULES)} are supported, in that order. Choose another model"
             )
         if kind == "Transformer":
             entry.require(path="")
@@ -100,5 +100,7 @@ def _pooling_mode(settings: dict[str, Any]) -> str:
     modes = settings.get("pooling_mode") or [flag.removeprefix("pooling_mode_") for flag in flags] or "mean"
     mode, *others = [modes] if isinstance(modes, str) else modes
     if others or mode not in _POOLING:
-        raise ValueError(f"its pooling_mode is {modes}, and only mean and cls are supported")
+        raise ValueError(
+            f"its pooling_mode is {modes}, and only mean and cls are supported. Choose another model"
+        )
     return _POOLING[mode]

@@ -37,7 +37,10 @@ class Layers:
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
-            raise ValueError(f"its activation is {self.activation!r}, not one of {', '.join(ACTIVATIONS)}")
+            raise ValueError(
+                f"its activation is {self.activation!r}, not one of {', '.join(ACTIVATIONS)}. "
+                "Choose another model"
+            )
 
     def block(self, block: Any, x: jax.Array, bias: jax.Array | float = 0.0, *, pre_norm: bool) -> jax.Array:
         """Attention and then the MLP, each as x + scale·f(norm(x)) if `pre_norm`, or else norm(x + f(x))."""

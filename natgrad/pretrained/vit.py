@@ -80,7 +80,9 @@ def _encoder(files: ModelFiles, *, processor: str, epsilon: float) -> ImageEncod
     config.require(is_causal=False, pruned_heads=None)
     patch, width = sides_of(config["patch_size"])
     if patch != width:
-        raise ValueError(f"its patch_size is {config['patch_size']}, and only squares are supported")
+        raise ValueError(
+            f"its patch_size is {config['patch_size']}, and only squares are supported. Choose another model"
+        )
     activation, epsilon = config.get("hidden_act", "gelu"), config.get("layer_norm_eps", epsilon)
     layers = Layers(config["num_attention_heads"], activation, epsilon)
     return ImageEncoder(layers, read_preprocessor(files, processor), patch)
@@ -118,7 +120,9 @@ def _params(weights: Checkpoint, blocks: list[Any], encoder: ImageEncoder, confi
 def _regridded(positions: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
     """The class token's embedding, then the patches' grid of them resized from `old` to `new` sides."""
     if len(positions) != 1 + old.prod():
-        raise ValueError(f"its image_size does not fit its {len(positions)} position embeddings")
+        raise ValueError(
+            f"its image_size does not fit its {len(positions)} position embeddings. Get the model again"
+        )
     grid = np.einsum(
         "ri,cj,ijd->rcd", *map(_bicubic, old, new), positions[1:].reshape(*old, -1), optimize=True
     )

@@ -1,5 +1,3 @@
-import json
-
 import jax
 import numpy as np
 import pytest
@@ -84,6 +82,7 @@ def test_a_chat_model_also_samples_dialogues(tmp_path):
         ({"family": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
         ({"family": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"num_attention_heads": 2}, "heads that config.json gives"),
         ({"num_hidden_layers": 3}, "lack layers.2"),
     ],
 )
@@ -102,16 +101,11 @@ def test_a_row_beyond_the_context_is_refused(tmp_path):
         lm.sample(KEY)
 
 
-def test_a_model_that_cannot_fit_is_refused_from_its_header(tmp_path):
-    write_model(tmp_path)
-    words = 2**38
-    header = json.dumps(
-        {"model.embed_tokens.weight": {"dtype": "BF16", "shape": [words, 1], "data_offsets": [0, 2 * words]}}
-    )
-    with (tmp_path / "model.safetensors").open("wb") as file:  # a sparse file
-        file.write(len(header).to_bytes(8, "little") + header.encode())
-        file.truncate(8 + len(header) + 2 * words)
-    with pytest.raises(ValueError, match=r"needs about 2\.2 TB.*smaller model"):
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(family, tmp_path):
+    write_model(tmp_path, family, vocab_size=10**10, tie_word_embeddings=True)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"needs about 1\.3 TB.*smaller model"):
         language_model(tmp_path)
 
 
