@@ -22,7 +22,7 @@ from experiments.common import RESULTS, read_record, write_record
 from experiments.finetuning import methods, tasks
 from natgrad.finetuning.lora import Adapter
 from natgrad.finetuning.measuring import mean_kl, mean_loss
-from natgrad.finetuning.problem import KeptRows, Problem
+from natgrad.finetuning.problem import KeptRows, TuningProblem
 from natgrad.finetuning.rows import Rows
 from natgrad.pretrained.peft import kernel_paths
 
@@ -60,7 +60,9 @@ class Bench:
         key, lm = jax.random.key(0), self.lm
         samples = self.once("samples", lambda: lm.sample(key, options.samples, options.length))
         self.kept = KeptRows.of(Rows.of(lm.model, [samples], "keep"))
-        self.problem = Problem.of(lm.model, lm.params, samples, 16, list(kernel_paths(lm.params).values()))
+        self.problem = TuningProblem.of(
+            lm.model, lm.params, samples, 16, list(kernel_paths(lm.params).values())
+        )
         self.news = tasks.news(lm, options.data, options.test_rows, options.length)
         self.old = jax.jit(lm.model.outputs)(lm.params, self.news)
         self._shared: dict[Any, Any] = {}

@@ -20,7 +20,7 @@ from experiments.common import RESULTS, write_record
 from experiments.continual.shrinking import smaller_cifar100, write_backbone
 from experiments.finetuning.methods import peer
 from natgrad.data import load_dataset
-from natgrad.finetuning.problem import KeptRows, Problem
+from natgrad.finetuning.problem import KeptRows, TuningProblem
 from natgrad.finetuning.rows import Rows, width
 
 _CLASSES, _ROWS = 10, 16
@@ -108,7 +108,10 @@ def main(options: Options) -> None:
     keep, train, start = natgrad.Batch(data["old_train"].inputs), data["new_train"], time.process_time()
     result = natgrad.finetune(model, params, train, keep=keep, steps=options.steps, batch_size=_ROWS)
     score("natgrad", result.params, time.process_time() - start, reported_kl=result.kl, error=result.kl_error)
-    problem, kept = Problem.of(model, params, train, 16, None), KeptRows.of(Rows.of(model, [keep], "keep"))
+    problem, kept = (
+        TuningProblem.of(model, params, train, 16, None),
+        KeptRows.of(Rows.of(model, [keep], "keep")),
+    )
     peers: dict[str, Any] = {f"plain,rate={x:g}": {"rate": x} for x in options.plain_rates}
     peers |= {
         f"replay,rate={x:g},strength={y:g}": {"rate": x, "strength": y, "kept": kept}

@@ -10,7 +10,7 @@ import optax
 
 import natgrad
 from natgrad.finetuning.lora import Adapter
-from natgrad.finetuning.problem import KeptRows, Problem
+from natgrad.finetuning.problem import KeptRows, TuningProblem
 from natgrad.finetuning.replay import turns
 from natgrad.finetuning.rows import Rows
 from natgrad.finetuning.sketch import FisherSketch
@@ -27,7 +27,7 @@ def _adam_step(adapter: Adapter, moments: Any, gradient: Adapter, rate: float, m
 
 
 def peer(
-    problem: Problem,
+    problem: TuningProblem,
     train: Rows,
     *,
     steps: int,
@@ -54,7 +54,9 @@ def peer(
         yield jax.block_until_ready(adapter)
 
 
-def ours(problem: Problem, train: Rows, kept: KeptRows, fisher: FisherSketch, **options: Any) -> Adapter:
+def ours(
+    problem: TuningProblem, train: Rows, kept: KeptRows, fisher: FisherSketch, **options: Any
+) -> Adapter:
     """The adapter that `natgrad.finetune` trains, before it chooses its scale."""
     training = Training(problem, train, [kept], fisher, **options)
     return training.coordinates(collections.deque(training.run(training.start), maxlen=1).pop().z)
@@ -64,7 +66,7 @@ def _only(params: Any, paths: Any) -> Any:
     return jax.tree.map_with_path(lambda path, x: x if jax.tree_util.keystr(path) in paths else None, params)
 
 
-def _adapted_part(problem: Problem) -> tuple[natgrad.Model, Any]:
+def _adapted_part(problem: TuningProblem) -> tuple[natgrad.Model, Any]:
     """The model as a function of the adapted matrices alone, and those. The rest comes as the context."""
 
     def apply(own: Any, inputs: Any, whole: Any) -> jax.Array:
@@ -74,7 +76,7 @@ def _adapted_part(problem: Problem) -> tuple[natgrad.Model, Any]:
     return natgrad.Model(apply, problem.model.likelihood), _only(problem.params, problem.change.matrices)
 
 
-def ewc_fisher(problem: Problem, rows: Rows, structure: str) -> Operator:
+def ewc_fisher(problem: TuningProblem, rows: Rows, structure: str) -> Operator:
     """`natgrad.fisher` of the adapted matrices."""
     batches = [chunk._replace(context=problem.params) for chunk in problem.chunks(rows)]
     model, own = _adapted_part(problem)
@@ -83,7 +85,7 @@ def ewc_fisher(problem: Problem, rows: Rows, structure: str) -> Operator:
     )
 
 
-def ewc_penalty(problem: Problem, rows: Rows, fisher: Operator) -> Callable[[Adapter], jax.Array]:
+def ewc_penalty(problem: TuningProblem, rows: Rows, fisher: Operator) -> Callable[[Adapter], jax.Array]:
     """EWC of the adapter's product, at strength 1."""
     model, own = _adapted_part(problem)
     batch = rows.groups[0]._replace(context=problem.params)

@@ -14,7 +14,7 @@ import tyro
 import natgrad
 from experiments.common import RESULTS, peak_memory, read_record, write_record
 from experiments.finetuning.methods import peer
-from natgrad.finetuning.problem import KeptRows, Problem
+from natgrad.finetuning.problem import KeptRows, TuningProblem
 from natgrad.finetuning.rows import Rows
 from natgrad.finetuning.training import Training
 from natgrad.pretrained.peft import kernel_paths
@@ -28,7 +28,7 @@ def _rows(count: int, length: int) -> natgrad.Batch:
 
 def _our_steps(method: str, name: str, tokens: int, length: int) -> Iterator[Any]:
     lm, batch = natgrad.pretrained.language_model(name), _rows(tokens // length, length)
-    problem = Problem.of(lm.model, lm.params, batch, 16, list(kernel_paths(lm.params).values()))
+    problem = TuningProblem.of(lm.model, lm.params, batch, 16, list(kernel_paths(lm.params).values()))
     train, options = Rows.of(lm.model, [batch], "train"), {"steps": 200, "entries": tokens, "seed": 0}
     if method == "plain":
         return peer(problem, train, rate=1e-4, **options)

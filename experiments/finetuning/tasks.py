@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from natgrad import Batch
-from natgrad.data.texts import Record
+from natgrad.data.texts import TextRecord
 from natgrad.finetuning.packing import pack, tokenize
 from natgrad.finetuning.rows import Rows
 from natgrad.pretrained import LanguageModel
@@ -16,12 +16,12 @@ TASKS = ("shakespeare", "gsm8k", "e2e")
 _MOST_RECORDS = 2000
 
 
-def records(folder: Path, task: str, *, test: bool = False) -> list[Record]:
+def records(folder: Path, task: str, *, test: bool = False) -> list[TextRecord]:
     """A task's texts for training or for testing, which share no problem, restaurant or passage."""
     if task == "shakespeare":
         text = (folder / "tinyshakespeare.txt").read_text("utf-8")
         cut = len(text) * 9 // 10
-        return [Record(task, text[cut:] if test else text[:cut], is_file=True)]
+        return [TextRecord(task, text[cut:] if test else text[:cut], is_file=True)]
     if task == "gsm8k":
         lines = (folder / "gsm8k" / ("test.jsonl" if test else "train.jsonl")).read_bytes().splitlines()
         pairs = [(line["question"], line["answer"]) for line in map(json.loads, lines)]
@@ -31,10 +31,10 @@ def records(folder: Path, task: str, *, test: bool = False) -> list[Record]:
         ) as file:
             pairs = [(row["mr"], row["ref"]) for row in csv.DictReader(file)]
     chosen = np.random.default_rng(0).permutation(len(pairs))[:_MOST_RECORDS]
-    return [Record(task, pairs[i][1], pairs[i][0] + "\n") for i in chosen]
+    return [TextRecord(task, pairs[i][1], pairs[i][0] + "\n") for i in chosen]
 
 
-def rows_of(lm: LanguageModel, texts: list[Record], length: int) -> Rows:
+def rows_of(lm: LanguageModel, texts: list[TextRecord], length: int) -> Rows:
     """Packed rows of `length` tokens, with weight on the completions. A longer text is left out."""
     tokens = [x for x in tokenize(texts, lm.tokenizer, length, lm.decoder.context) if x.size <= length]
     return Rows.of(lm.model, pack(tokens, length, length), "the task")

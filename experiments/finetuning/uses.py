@@ -14,7 +14,7 @@ from experiments.common import RESULTS, peak_memory, write_record
 from experiments.finetuning import methods, tasks
 from natgrad.cli.finetune import finetune
 from natgrad.finetuning.measuring import mean_kl, mean_loss
-from natgrad.finetuning.problem import Problem
+from natgrad.finetuning.problem import TuningProblem
 from natgrad.finetuning.rows import Rows
 from natgrad.pretrained import LanguageModel, language_model
 from natgrad.pretrained.peft import kernel_paths
@@ -69,7 +69,7 @@ def tuned(options: Options, model: str, task: str, max_kl: float) -> tuple[str, 
 
 def plainly_tuned(options: Options, lm: LanguageModel, params: Any, task: str) -> Any:
     rows = tasks.rows_of(lm, tasks.records(options.data, task), min(_LENGTH, lm.decoder.context))
-    problem = Problem.of(lm.model, params, rows.groups[0], 16, list(kernel_paths(params).values()))
+    problem = TuningProblem.of(lm.model, params, rows.groups[0], 16, list(kernel_paths(params).values()))
     sizes: Any = {"steps": options.steps, "entries": options.batch_tokens, "seed": 0}
     for adapter in methods.peer(problem, rows, rate=options.plain_rate, **sizes):  # noqa: B007
         pass

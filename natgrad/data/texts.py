@@ -9,7 +9,7 @@ _JSON_SUFFIXES, _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv
 _FORMS = 'Give each line an object with "text", with "prompt" and "completion", or with "messages"'
 
 
-class Record(NamedTuple):
+class TextRecord(NamedTuple):
     """One line of a JSON-lines file, or a whole text file.
 
     Attributes:
@@ -27,7 +27,7 @@ class Record(NamedTuple):
     is_file: bool = False
 
 
-def read_texts(path: str | os.PathLike[str]) -> list[Record]:
+def read_texts(path: str | os.PathLike[str]) -> list[TextRecord]:
     """The records of a UTF-8 file. It is JSON lines if its suffix says so, or its first line is an object."""
     path = Path(path).expanduser()
     if path.suffix.lower() in _TABLE_SUFFIXES:
@@ -35,16 +35,16 @@ def read_texts(path: str | os.PathLike[str]) -> list[Record]:
     try:
         content = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.") from None
     if "\0" in content:
-        line = content.count("\n", 0, content.index("\0")) + 1
-        raise ValueError(f"{path}, line {line}: a zero byte is no text. Save the file as UTF-8.")
+        number = content.count("\n", 0, content.index("\0")) + 1
+        raise ValueError(f"{path}, line {number}: a zero byte is no text. Save the file as UTF-8.")
     lines = [(number, line) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
     if not lines:
         raise ValueError(f"{path} is empty. Give a file of text or of JSON lines.")
     if path.suffix.lower() not in _JSON_SUFFIXES and not lines[0][1].lstrip().startswith('{"'):
-        return [Record(str(path), content, is_file=True)]
+        return [TextRecord(str(path), content, is_file=True)]
     records = []
     for number, line in lines:
         place = f"{path}, line {number}"
@@ -59,19 +59,19 @@ def read_texts(path: str | os.PathLike[str]) -> list[Record]:
     return records
 
 
-def _record(place: str, line: Any) -> Record:
+def _record(place: str, line: Any) -> TextRecord:
     if not isinstance(line, dict):
         raise ValueError(f"this is no JSON object. {_FORMS}")
     forms = [name for name in ("text", "completion", "messages") if line.get(name) is not None]
     if len(forms) > 1:
         raise ValueError(f'it has both "{forms[0]}" and "{forms[1]}". Keep the one that is to be learnt')
     if forms == ["messages"]:
-        return Record(place, messages=_messages(line))
+        return TextRecord(place, messages=_messages(line))
     if forms == ["completion"] or line.get("prompt") is not None:
-        return Record(place, _string(line, "completion"), _string(line, "prompt", may_be_empty=True))
+        return TextRecord(place, _string(line, "completion"), _string(line, "prompt", may_be_empty=True))
     if not forms:
         raise ValueError(f"its fields are {json.dumps(list(line), ensure_ascii=False):.100}. {_FORMS}")
-    return Record(place, _string(line, "text"))
+    return TextRecord(place, _string(line, "text"))
 
 
 def _messages(line: dict[str, Any]) -> tuple[dict[str, Any], ...]:

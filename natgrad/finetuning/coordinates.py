@@ -24,7 +24,7 @@ from natgrad.finetuning.lora import LoRA, stacks
 from natgrad.finetuning.measuring import inverse_weights
 from natgrad.finetuning.sketch import FisherSketch, SketchedFactor, sampled_cotangent
 from natgrad.model import Batch, masked, parts_of
-from natgrad.operators.blocks import Block, eigen
+from natgrad.operators.blocks import Block, eigen, sandwich
 from natgrad.operators.pytrees import precise, pytree, static
 from natgrad.operators.space import Space
 
@@ -36,7 +36,7 @@ _RANDOM_SHARE = 0.15  # of the KL that is allowed, which a random z with entries
 
 
 @pytree
-class InverseRoot:
+class FactorRoot:
     """S = diag(scale)·(I − basis·basisᵀ), for which S·Sᵀ = (M + damping·I)⁻¹."""
 
     scale: Array
@@ -48,7 +48,7 @@ class InverseRoot:
 
 @jax.jit
 @precise
-def _inverse_root(factor: SketchedFactor, damping: float) -> InverseRoot:
+def _inverse_root(factor: SketchedFactor, damping: float) -> FactorRoot:
     """For M = R·Rᵀ + D, scaled to a mean eigenvalue of 1. With C = D^(−½)·R, S = D^(−½)·(I + C·Cᵀ)^(−½)."""
     mean = factor.diagonal.mean(1, keepdims=True)
     mean = jnp.where(mean > 0, mean, 1)
@@ -56,7 +56,7 @@ def _inverse_root(factor: SketchedFactor, damping: float) -> InverseRoot:
     c = (scale * jax.lax.rsqrt(mean))[..., None] * factor.root
     values, vectors = eigen(c.mT @ c)
     roots = jnp.sqrt(1 + values)
-    return InverseRoot(scale, c @ (vectors * jax.lax.rsqrt(roots * (1 + roots))[:, None]))
+    return FactorRoot(scale, sandwich(None, c, vectors) * jax.lax.rsqrt(roots * (1 + roots))[:, None])
 
 
 @pytree
@@ -68,7 +68,7 @@ class Coordinates:
         scales: For each parameter that changes, one scale for each of its groups.
     """
 
-    roots: Mapping[str, Sequence[InverseRoot]]
+    roots: Mapping[str, Sequence[FactorRoot]]
     scales: Mapping[str, Array]
     blocks: tuple[tuple[str, Block], ...] = static()
 

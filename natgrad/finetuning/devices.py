@@ -26,7 +26,7 @@ def on_devices(params: PyTree) -> Iterator[PyTree]:
     mesh = Mesh(devices, names, axis_types=(AxisType.Auto,) * len(names))
     layout = [NamedSharding(mesh, getattr(x, "spec", PartitionSpec())) for x in shardings]
     with jax.set_mesh(mesh):
-        yield jax.device_put(params, jax.tree.structure(params).unflatten(layout))
+        yield jax.device_put(params, jax.tree.unflatten(jax.tree.structure(params), layout))
 
 
 def device_count() -> int:

@@ -87,7 +87,7 @@ class OutputFolder:
         stored = [arrays.get(str(i)) for i in range(len(leaves))]
         if [getattr(x, "shape", None) for x in stored] != list(map(np.shape, leaves)):
             raise _FORMAT.damaged(path, "it is of another run")
-        state = structure.unflatten(stored)
+        state = jax.tree.unflatten(structure, stored)
         return state._replace(step=int(state.step))
 
     def store(self, state: TrainingState) -> None:

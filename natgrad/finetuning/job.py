@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from natgrad.data.texts import Record
+from natgrad.data.texts import TextRecord
 from natgrad.finetuning.kept_text import ModelCache, Say, checksum
 from natgrad.finetuning.lora import Adapter
 from natgrad.finetuning.measuring import mean_kl, mean_loss
 from natgrad.finetuning.packing import Tokens, pack, tokenize
-from natgrad.finetuning.problem import FEWEST_KEPT, KeptRows, Problem
+from natgrad.finetuning.problem import FEWEST_KEPT, KeptRows, TuningProblem
 from natgrad.finetuning.rows import Rows, width
 from natgrad.finetuning.scaling import scaled_to_budget
 from natgrad.finetuning.sketch import FisherSketch
@@ -54,8 +54,8 @@ class TextJob:
     def __init__(
         self,
         lm: LanguageModel,
-        data: tuple[str, Sequence[Record]],
-        keep: Sequence[tuple[str, Sequence[Record]]],
+        data: tuple[str, Sequence[TextRecord]],
+        keep: Sequence[tuple[str, Sequence[TextRecord]]],
         earlier: Mapping[str, Rows],
         settings: JobSettings,
         cache: Path,
@@ -75,7 +75,7 @@ class TextJob:
 
         paths = kernel_paths(lm.params)
         where = _paths_of(settings.layers, paths)
-        problem = Problem.of(lm.model, lm.params, self._rows(texts[:1]).groups[0], settings.rank, where)
+        problem = TuningProblem.of(lm.model, lm.params, self._rows(texts[:1]).groups[0], settings.rank, where)
         self.problem = replace(problem, sketched={path: problem.sketched[path] for path in paths.values()})
         count = problem.held_out_count(len(texts), sum(text.size for text in texts))
         shuffled = [texts[i] for i in np.random.default_rng(0).permutation(len(texts))]
@@ -99,7 +99,7 @@ class TextJob:
     @functools.cached_property
     def fisher(self) -> FisherSketch:
         """That of the model's own text, which is cached, plus that of each other text."""
-        source = Problem.of(
+        source = TuningProblem.of(
             self.lm.model, self._source.params, self.train.groups[0], 1, list(self.problem.sketched)
         )
         fisher = self._cache.fisher(
@@ -151,7 +151,7 @@ class TextJob:
         texts = self.texts | {_unused(self._name, self.texts): self.train}
         return {name: rows.about(_HANDED_ON, FEWEST_KEPT) for name, rows in texts.items()}
 
-    def _tokens(self, records: Sequence[Record]) -> list[Tokens]:
+    def _tokens(self, records: Sequence[TextRecord]) -> list[Tokens]:
         return tokenize(records, self.lm.tokenizer, self._length, self.lm.decoder.context)
 
     def _rows(self, texts: Sequence[Tokens]) -> Rows:

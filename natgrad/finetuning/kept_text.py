@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from natgrad.files import Format
-from natgrad.finetuning.problem import Problem
+from natgrad.finetuning.problem import TuningProblem
 from natgrad.finetuning.rows import Rows
 from natgrad.finetuning.sketch import FisherSketch
 from natgrad.model import Batch
@@ -29,7 +29,7 @@ _FORMAT = Format(
 
 def write_kept(path: Path, sets: Mapping[str, Rows]) -> None:
     """Store named sets of rows, of ids or of ids with their positions."""
-    header, arrays = [], {}
+    header, arrays = [], dict[str, np.ndarray]()
     for i, (name, rows) in enumerate(sets.items()):
         header.append({"name": name, "groups": len(rows.groups)})
         for j, (inputs, targets, weights, _) in enumerate(rows.groups):
@@ -81,7 +81,7 @@ class ModelCache:
 
         return self._kept(f"samples-{length}", "Sampling text", sample, read_kept, write_kept)[""]
 
-    def fisher(self, problem: Problem, rows: Rows) -> FisherSketch:
+    def fisher(self, problem: TuningProblem, rows: Rows) -> FisherSketch:
         """That of `problem`, whose parameters must be the model's, on some of the samples."""
         name = f"fisher-{checksum('', rows.groups)[:16]}"
         return self._kept(

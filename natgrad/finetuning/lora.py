@@ -128,7 +128,7 @@ class LoRA:
         leaves, structure = jax.tree.flatten(self.params)
         for path, matrix in self.matrices.items():
             leaves[matrix.weight] = change(matrix, jnp.asarray(leaves[matrix.weight]), *stacks(adapter[path]))
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
 
 def stacks(factors: Mapping[str, Array]) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from natgrad.data.texts import Record
+from natgrad.data.texts import TextRecord
 from natgrad.model import Batch
 from natgrad.pretrained.chat import ChatTokenizer, Message
 
@@ -23,7 +23,9 @@ class Tokens(NamedTuple):
         return len(self.ids) - 1
 
 
-def tokenize(records: Sequence[Record], tokenizer: ChatTokenizer, length: int, context: int) -> list[Tokens]:
+def tokenize(
+    records: Sequence[TextRecord], tokenizer: ChatTokenizer, length: int, context: int
+) -> list[Tokens]:
     """The records as tokens. A whole file is cut into pieces of `length`, and no other record is ever cut."""
     texts = []
     for record in records:
@@ -39,7 +41,7 @@ def tokenize(records: Sequence[Record], tokenizer: ChatTokenizer, length: int, c
     return texts
 
 
-def _tokens(record: Record, tokenizer: ChatTokenizer, length: int) -> Iterator[Tokens]:
+def _tokens(record: TextRecord, tokenizer: ChatTokenizer, length: int) -> Iterator[Tokens]:
     if record.is_file:
         opener, ids = tokenizer.encode("")[:1], tokenizer.encode(record.text, markers=False)
         shared = 1 - len(

@@ -59,7 +59,7 @@ class KeptRows(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class TuningProblem:
     """A model and the change that it may take.
 
     Attributes:
@@ -74,7 +74,9 @@ class Problem:
     position: float
 
     @classmethod
-    def of(cls, model: Model, params: PyTree, batch: Batch, rank: int | None, where: Where) -> "Problem":
+    def of(
+        cls, model: Model, params: PyTree, batch: Batch, rank: int | None, where: Where
+    ) -> "TuningProblem":
         """`batch` shows how the model uses its parameters."""
         matrices = matrices_of(model, params, batch)
         change: Change

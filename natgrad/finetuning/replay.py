@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from natgrad.finetuning.measuring import weights_by_row
-from natgrad.finetuning.problem import KeptRows, Problem
+from natgrad.finetuning.problem import KeptRows, TuningProblem
 from natgrad.model import Batch
 
 _REPLAYED = 0.18  # kept positions for each new one. Each costs one and a half times as much
@@ -29,7 +29,7 @@ class Turn(NamedTuple):
     checked: list[Batch]
 
 
-def turns(problem: Problem, rows: KeptRows, entries: int, seed: int) -> Iterator[Turn]:
+def turns(problem: TuningProblem, rows: KeptRows, entries: int, seed: int) -> Iterator[Turn]:
     """The endless turns of one kept set, for steps on so many new `entries`."""
     share, unread = _REPLAYED * entries, len(rows.replayed)
     every = max(int(rows.replayed.entries / unread / share), 1)

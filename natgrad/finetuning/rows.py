@@ -41,7 +41,8 @@ class Rows:
                 break
         groups = []
         for own in alike.values():
-            whole = Batch(*jax.tree.map(_joined, *(batch[:3] for batch in own)), own[0].context)
+            whole = Batch(*jax.tree.map(_joined, *(batch[:3] for batch in own)))
+            whole = whole._replace(context=own[0].context)
             weights = np.hstack([w.reshape(len(w), -1) for w in jax.tree.leaves(whole.weights)])
             if not (np.isfinite(weights) & (weights >= 0)).all():
                 raise ValueError(

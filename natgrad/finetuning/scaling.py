@@ -9,7 +9,7 @@ import numpy as np
 from natgrad.checks import PyTree
 from natgrad.finetuning.coordinates import Coordinates, Point
 from natgrad.finetuning.measuring import Measurement, mean_kl, mean_loss
-from natgrad.finetuning.problem import Problem
+from natgrad.finetuning.problem import TuningProblem
 from natgrad.finetuning.rows import Rows
 
 _SCALES = (1.0, 0.75, 1.25)
@@ -28,7 +28,7 @@ class Scaled(NamedTuple):
 
 
 def scaled_to_budget(
-    problem: Problem,
+    problem: TuningProblem,
     coordinates: Coordinates,
     z: Point,
     held_out: Rows,

@@ -31,7 +31,7 @@ from natgrad.finetuning.devices import placed
 from natgrad.finetuning.measuring import inverse_weights
 from natgrad.likelihoods import Likelihood
 from natgrad.model import Batch, Model, masked, parts_of, row_count
-from natgrad.operators.blocks import Block, each_matrix, eigen, times
+from natgrad.operators.blocks import Block, each_matrix, eigen, sandwich, times
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Space, working_dtype
 
@@ -120,7 +120,7 @@ def _nystrom(sums: SketchedFactor, directions: Array) -> SketchedFactor:
     """From M·Ω, which `sums` has in the place of its root."""
     values, vectors = eigen(directions.mT @ sums.root)
     inverse_roots = jnp.where(values > 0, jax.lax.rsqrt(values), 0)
-    return sums._replace(root=sums.root @ (vectors * inverse_roots[:, None]))
+    return sums._replace(root=sandwich(None, sums.root, vectors) * inverse_roots[:, None])
 
 
 @functools.partial(jax.jit, donate_argnums=0)

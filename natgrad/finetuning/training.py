@@ -27,7 +27,7 @@ from natgrad.finetuning.measuring import (
     mean_loss,
     measured,
 )
-from natgrad.finetuning.problem import KeptRows, Problem
+from natgrad.finetuning.problem import KeptRows, TuningProblem
 from natgrad.finetuning.replay import Turn, turns
 from natgrad.finetuning.rows import Rows, chunks_of
 from natgrad.finetuning.sketch import RANK, FisherSketch
@@ -67,7 +67,7 @@ class Training:
 
     def __init__(
         self,
-        problem: Problem,
+        problem: TuningProblem,
         train: Rows,
         kept: Sequence[KeptRows],
         fisher: FisherSketch,
@@ -213,7 +213,7 @@ def _finite(value: float, when: str) -> float:
     return value
 
 
-def require_fit(problem: Problem, train: Rows, entries: int) -> None:
+def require_fit(problem: TuningProblem, train: Rows, entries: int) -> None:
     """Refuse a run that the device cannot hold. It compiles the gradient, which training then uses."""
     change = problem.change
     adapter = jax.eval_shape(change.init, jax.random.key(0))

@@ -17,7 +17,7 @@ from natgrad.estimation.closures import retraced
 from natgrad.finetuning.devices import on_devices, placed_as
 from natgrad.finetuning.lora import Adapter, Where
 from natgrad.finetuning.measuring import mean_kl, mean_loss
-from natgrad.finetuning.problem import FEWEST_KEPT, KeptRows, Problem
+from natgrad.finetuning.problem import FEWEST_KEPT, KeptRows, TuningProblem
 from natgrad.finetuning.rows import Rows, batches_in, is_stream
 from natgrad.finetuning.scaling import scaled_to_budget
 from natgrad.finetuning.sketch import FisherSketch
@@ -109,7 +109,7 @@ def finetune(
 
     with on_devices(params) as frozen:
         model = retraced(model, frozen, new.groups[0])
-        problem, kept = Problem.of(model, frozen, new.groups[0], rank, where), KeptRows.of(old)
+        problem, kept = TuningProblem.of(model, frozen, new.groups[0], rank, where), KeptRows.of(old)
         problem.require_valid(new, [old])
         entries = problem.step_entries(first, batch_size)
         held_out, new = new.split(problem.held_out_count(len(new), new.entries))

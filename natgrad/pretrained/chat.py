@@ -95,5 +95,5 @@ class ChatTokenizer:
 
 def marker(files: ModelFiles, words: int, *settings: str) -> int | None:
     """The first token that one of these `settings` of config.json names, and the vocabulary has."""
-    named = (token for name in settings for token in np.ravel(files.config.get(name)))
+    named = (token for name in settings for token in np.ravel(files.config.get(name, [])))
     return next((int(token) for token in named if token is not None and 0 <= token < words), None)

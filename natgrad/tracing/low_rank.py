@@ -70,7 +70,8 @@ def with_low_rank(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`function(*args)`, where any weight among the leaves of `args` may be a `LowRank`."""
     leaves, structure = jax.tree.flatten(args, is_leaf=_is_low_rank)
     plain = [x.weight if _is_low_rank(x) else x for x in leaves]
-    jaxpr, shapes = jax.make_jaxpr(lambda x: function(*structure.unflatten(x)), return_shape=True)(plain)
+    traced = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)  # JAX keeps a known one's trace
+    jaxpr, shapes = traced(*jax.tree.unflatten(structure, plain))
     return jax.tree.unflatten(jax.tree.structure(shapes), _Adapting()(jaxpr, leaves))
 
 

@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from natgrad.data.texts import Record
+from natgrad.data.texts import TextRecord
 from natgrad.finetuning.packing import Tokens, pack, tokenize
 from natgrad.pretrained import language_model
 from tests.tiny_backbones import write_json
@@ -41,7 +41,7 @@ def test_packing_keeps_every_text_whole_in_few_lengths(seed):
 
 def test_every_token_of_a_file_is_a_target_once(tmp_path):
     write_model(tmp_path)
-    file = [Record("file", "a b c d e f g h", is_file=True)]
+    file = [TextRecord("file", "a b c d e f g h", is_file=True)]
     assert spelt(tokenize(file, language_model(tmp_path).tokenizer, 3, 16)) == ["A B C D", "D E F G", "G H"]
     opener = {"SpecialToken": {"id": "<user>", "type_id": 0}}
     text = {"Sequence": {"id": "A", "type_id": 0}}
@@ -68,9 +68,11 @@ def test_a_template_that_rewrites_earlier_replies_gives_a_text_for_each(tmp_path
         {"role": role, "content": x} for role, x in zip(["user", "assistant"] * 2, "abcd", strict=True)
     )
     tokenizer = language_model(tmp_path).tokenizer
-    assert spelt(tokenize([Record("line 1", messages=turns)], tokenizer, 16, 16)) == [
+    assert spelt(tokenize([TextRecord("line 1", messages=turns)], tokenizer, 16, 16)) == [
         "<user> a <end> <bot> P B <END>",
         "<user> a <end> <bot> b <end> <user> c <end> <bot> P D <END>",
     ]
     with pytest.raises(ValueError, match=r"line 2: .*no such role"):
-        tokenize([Record("line 2", messages=({"role": "tool", "content": "a"}, turns[1]))], tokenizer, 16, 16)
+        tokenize(
+            [TextRecord("line 2", messages=({"role": "tool", "content": "a"}, turns[1]))], tokenizer, 16, 16
+        )

@@ -67,7 +67,7 @@ def test_the_checksum_is_the_one_that_earlier_runs_stored(tmp_path, family, stor
     ("damage", "message"),
     [
         (lambda path: write_backbone(path, model_type="gpt2"), "model_type is 'gpt2'.*bert.*vit"),
-        (lambda path: write_backbone(path, hidden_act="silu"), "activation is 'silu'"),
+        (lambda path: write_backbone(path, hidden_act="mish"), "activation is 'mish'"),
         (lambda path: write_backbone(path, position_embedding_type="relative_key"), "only 'absolute'"),
         (lambda path: write_backbone(path, is_causal=True), "is_causal"),
         (lambda path: write_backbone(path, quantization_config={"bits": 8}), "quantization_config"),
