@@ -17,7 +17,7 @@ from natgrad.estimation.jacobian import Jacobian, divisor
 from natgrad.model import Batch, information_weights, map_rows, row_count
 
 _CHUNK_ENTRIES = 2**18  # of the gradients that are formed at once, which then stay in a processor's cache
-_ACCELERATOR_CHUNK_ENTRIES = 2**26
+_LARGEST_CHUNK_ENTRIES = 2**26  # which an accelerator takes
 _LEAST_CHUNK = 16  # rows, under which products with the weights run slowly
 
 
@@ -63,7 +63,9 @@ def root_of(parts: Sequence[TracedPart], sketch: Sketch) -> Root:
     for part, first in zip(parts, itertools.accumulate(sizes, initial=0), strict=False):
         # An example that is taken alone draws other noise than it does in its batch.
         alone = part.separate and not part.examples.keys
-        fill = _by_examples if alone and math.prod(part.outputs.shape[1:]) <= sketch.width else _by_products
+        each = math.prod(part.outputs.shape[1:])
+        few_outputs = each <= sketch.width and each * len(sketch.signs) <= _LARGEST_CHUNK_ENTRIES
+        fill = _by_examples if alone and few_outputs else _by_products
         matrix, own, trace = fill(part, sketch, matrix, first)
         outputs.append(own)
         traces.append(trace)
@@ -128,7 +130,7 @@ def _by_products(part: TracedPart, sketch: Sketch, matrix: Array, first: int) ->
         return jax.vjp(product, jnp.zeros(sketch.width, matrix.dtype))[1](y)[0]
 
     forward, count = sketch.width <= outputs, min(sketch.width, outputs)
-    size = _chunk_size(count, outputs * examples.space.size)
+    size = min(count, _LEAST_CHUNK)  # a pass holds the activations of the whole batch
 
     def fill(start: Array, matrix: Array) -> Array:
         units = jax.nn.one_hot(start + jnp.arange(size, dtype=jnp.int32), count, dtype=matrix.dtype)
@@ -146,8 +148,10 @@ def _by_products(part: TracedPart, sketch: Sketch, matrix: Array, first: int) ->
 
 def _chunk_size(count: int, entries: int) -> int:
     """How many of `count` items to take at once, if each needs room for so many `entries`."""
-    room = _CHUNK_ENTRIES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_ENTRIES
-    return math.ceil(count / math.ceil(count / max(room // entries, _LEAST_CHUNK)))
+    most = max(_LARGEST_CHUNK_ENTRIES // entries, 1)
+    if jax.default_backend() == "cpu":
+        most = min(most, max(_CHUNK_ENTRIES // entries, _LEAST_CHUNK))
+    return math.ceil(count / math.ceil(count / most))
 
 
 def _in_chunks(fill: Callable[[Array, Any], Any], count: int, size: int, filled: Any) -> Any:

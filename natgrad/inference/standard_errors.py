@@ -49,13 +49,15 @@ def standard_errors(model: Objective, params: PyTree, batch: Data) -> PyTree:
     if not is_least_squares(model, data):
         raise TypeError("standard_errors takes Gaussian likelihoods. For others, use natgrad.fisher_scoring.")
     if not np.isfinite(model.loss(params, data)):
-        raise ValueError("The loss is not finite at params, so they are no fit.")
+        raise ValueError("The loss is not finite at params, so they are no fit. Look for NaN in the batch.")
     space, parts = Space.of(params), parts_of(model, data)
     rows = sum(part.batch.targets.size for part in parts)
     require_room("The Jacobian", 8 * rows * space.size, "Fit a smaller network, or use fewer points.")
     root, residuals = jax.device_get(_linearised(retraced(model, params, data), params, data))
     if not np.isfinite(root).all():
-        raise ValueError("The model's derivatives are not finite at params.")
+        raise ValueError(
+            "The model's derivatives are not finite at params. Move or drop the points at which it has none."
+        )
 
     eps, root = np.finfo(root.dtype).eps, root.astype(float)
     lengths = np.linalg.norm(root, axis=0)

@@ -34,6 +34,11 @@ _SETTLED = 0.02  # the rounds stop when they gain, or could gain, less than this
 _DIVERGED = 10.0  # or when |r|² has grown this many times
 _MIXING_RIDGE = 1e-10  # keeps the mixing of rounds defined when their corrections are parallel
 _ROUNDING_MARGIN = 4  # in rounding errors
+_MAX_JACOBIAN = 2**33  # entries that are computed. Past this, conjugate gradients take a step sooner
+
+
+def is_affordable(rows: int, parameters: int) -> bool:
+    return rows * parameters <= _MAX_JACOBIAN
 
 
 class LeastSquaresState(NamedTuple):
@@ -110,9 +115,8 @@ def step(
 
 def _next_damping(last: _Attempt) -> Array:
     """Levenberg and Marquardt's rule, which hurries while r is as good as linear."""
-    divisor = jnp.where(
-        last.ratio > 0.75, jnp.where(last.rounds == 1, 10, 3), jnp.where(last.ratio < 0.25, 0.5, 1)
-    )
+    good, poor = last.ratio > 0.75, last.ratio < 0.25
+    divisor = jnp.where(good, jnp.where(last.rounds == 1, 10, 3), jnp.where(poor, 0.5, 1))
     return last.damping / divisor.astype(last.damping.dtype)
 
 
@@ -176,10 +180,9 @@ def _mixed(history: Array, latest: Array) -> Array:
     rounds, products = jnp.arange(len(history), dtype=latest.dtype), corrections @ defects.T
     used = (rounds > 0) & (products.diagonal() > 0)
     scale = jnp.where(used, products.diagonal() ** -0.5, 0)
-    cosines = scale[:, None] * products * scale[None] + _MIXING_RIDGE * jnp.eye(
-        len(rounds), dtype=scale.dtype
-    )
-    weights = scale * cho_solve(cho_factor(cosines), scale)
+    cosines = scale[:, None] * products * scale[None]
+    ridge = _MIXING_RIDGE * jnp.eye(len(rounds), dtype=scale.dtype)
+    weights = scale * cho_solve(cho_factor(cosines + ridge), scale)
     mixed = weights @ results / weights.sum()
     return jnp.where(jnp.isfinite(mixed), mixed, results[latest])
 
@@ -199,20 +202,17 @@ def _other_terms(
         _, multiple = step_size.alignment(given @ given, given @ own, own @ own)
         slope = given / multiple - own
         is_rounding = slope @ slope <= residuals.trace * (_ROUNDING_MARGIN * residuals.rounding) ** 2
-        last /= residuals.sketch.folds
+        last /= residuals.sketch.folds  # the coordinates of the last step's projection
         secant = (slope @ last - state.other_slope.astype(dtype)) / (last @ last)
         curvature = jnp.maximum(jnp.nan_to_num(secant, posinf=0), state.other_curvature.astype(dtype) / 2)
         if any(part.batch.weights is not None for part in problem.fisher.parts):
-            steep, moved = jnp.sqrt(slope @ slope), jnp.sqrt(last @ last)
-            length = step_size.length_without_fisher(
-                steep, moved, slope @ last, jnp.sqrt(residuals.squared_size)
-            )
+            steep, moved, size = (jnp.sqrt(v @ v).astype(dtype) for v in (slope, last, residuals.params))
+            length = step_size.length_without_fisher(steep, moved, slope @ last, size)
             curvature = jnp.where(problem.fisher.has_weight, curvature, steep / length)
         slope, curvature = jnp.where(is_rounding, 0, slope), jnp.where(is_rounding, 0, curvature)
     unknown = _OtherTerm(slope, curvature)
     if problem.given.weight_decay is None:
         return unknown, unknown
-    decay, params = problem.weight_decay.astype(dtype) / multiple, ravel(problem.flatten(problem.params))
-    return unknown, _OtherTerm(
-        slope + decay * residuals.reduced(params), curvature + decay * residuals.sketch.folds
-    )
+    decay = problem.weight_decay.astype(dtype) / multiple
+    slope += decay * residuals.reduced(residuals.params)
+    return unknown, _OtherTerm(slope, curvature + decay * residuals.sketch.folds)

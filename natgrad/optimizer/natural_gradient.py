@@ -18,7 +18,8 @@ from natgrad.estimation.estimators import with_root
 from natgrad.estimation.fisher import STRUCTURES
 from natgrad.estimation.plan import MAX_FACTOR_SIZE
 from natgrad.model import Data, Objective, as_data, is_least_squares, parts_of, rebuilt, shapes_of
-from natgrad.optimizer import arguments, damping, step_size
+from natgrad.operators.space import Space
+from natgrad.optimizer import arguments, damping, least_squares, step_size
 from natgrad.optimizer.arguments import Hyperparameters
 from natgrad.optimizer.directions import direction_of
 from natgrad.optimizer.problem import Inputs, Problem
@@ -70,7 +71,8 @@ def natural_gradient(
     Args:
         model: The model whose loss the gradients are of. They may be summed or clipped, or hold other terms.
         batch: An example batch. Only its shapes are read.
-        learning_rate: Multiplies the step that is applied, not the one remembered. Decay it to zero.
+        learning_rate: Multiplies the step that is applied, not the one remembered. Decay it to zero on
+            noisy batches, and leave it at 1 for a close fit.
         structure: "kfac", "ekfac" or "diagonal"; "dense" and "implicit" both give the exact direction.
         damping: Fixes the damping. By default it follows the Levenberg–Marquardt rule.
         rate: Fixes the rate, and turns the safeguards off. By default it minimises a quadratic model.
@@ -85,9 +87,8 @@ def natural_gradient(
     decay = None if isinstance(weight_decay, int | float) and weight_decay == 0 else weight_decay
     given = Hyperparameters(learning_rate, damping, rate, momentum, max_kl, decay)
     limit = MAX_FACTOR_SIZE if max_factor_size is None else max_factor_size
-    return _transformation(
-        model, batch, like, StaticOptions(structure, limit, takes_steps=True, balance=balance), given
-    )
+    options = StaticOptions(structure, limit, takes_steps=True, balance=balance)
+    return _transformation(model, batch, like, options, given)
 
 
 def scale_by_fisher(
@@ -173,11 +174,13 @@ def _transformation(
         if not options.takes_steps:
             return _compiled(precondition, (options,), inputs, state)
 
-        if any(own.batch.targets is None for own in parts_of(part, data)):
+        targets = [own.batch.targets for own in parts_of(part, data)]
+        if any(x is None for x in targets):
             raise ValueError(
                 "natural_gradient measures the loss, so it needs targets: batch=Batch(inputs, targets)."
             )
-        if fits_residuals and penalty is None and value_fn is None:
+        affordable = least_squares.is_affordable(sum(x.size for x in targets), Space.of(params).size)
+        if fits_residuals and penalty is None and value_fn is None and (affordable or options.balance):
             return _compiled(fit_residuals, (options,), inputs, state)
         if options.balance:
             raise ValueError(_CANNOT_BALANCE)

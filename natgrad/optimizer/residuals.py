@@ -35,12 +35,12 @@ class Residuals:
     random step changes every part alike.
 
     Attributes:
+        params: θ, flat, with zeros where it is frozen.
         sketch: Ω, which is I unless the problem is too large.
         start: r(0).
         equations: The normal equations of A, the Jacobian of r.
         gradient: Aᵀr(0).
         trace: That of AᵀA.
-        squared_size: |θ|², without the frozen leaves.
         rounding: The length of the rounding error in r.
     """
 
@@ -51,7 +51,8 @@ class Residuals:
         root = root_of(parts, self.sketch)
         start = list(map(residuals_of, parts, root.outputs))
         targets = [residuals_of(part, jnp.zeros_like(part.outputs)) for part in parts]
-        params = problem.free * ravel(problem.flatten(problem.params))
+        self.params = problem.free * ravel(problem.flatten(problem.params))
+        signs = np.random.default_rng(0).choice([-1, 1], len(self.params)).astype(problem.dtype)
 
         with in_float64() as self.dtype:
             traces = root.traces.astype(self.dtype)
@@ -60,10 +61,9 @@ class Residuals:
             self.equations = gram.NormalEquations(root.matrix.astype(self.dtype), self._scales)
             self.start, self.trace = self._joined(start), traces @ scales**2
             self.gradient = self.equations.pull(self.start)
-            self.squared_size = (params @ params).astype(self.dtype)
             # Residuals often cancel inside the model. Their error is then like that of rounding θ.
-            inside, outside = self.trace * self.squared_size / len(params), self._joined(targets)
-            squares = inside + outside @ outside + self.start @ self.start
+            inside, outside = self.equations.push(self.reduced(signs * self.params)), self._joined(targets)
+            squares = inside @ inside + outside @ outside + self.start @ self.start
             self.rounding = max(part.examples.eps for part in parts) * jnp.sqrt(squares)
 
     def __call__(self, x: Array) -> Array:

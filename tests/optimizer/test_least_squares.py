@@ -233,3 +233,13 @@ def test_accumulated_gradients_reach_the_minimum_of_all_micro_batches(padding):
     w = train(LINEAR, optax.MultiSteps(natural, 2, accumulator_dtype=float), jnp.ones(3), batches, 160)[0]
     expected = np.linalg.lstsq(x[counts].reshape(-1, 3), y[counts].ravel(), rcond=None)[0]
     np.testing.assert_allclose(w, expected, atol=0.01)
+
+
+@slow
+@pytest.mark.float32
+def test_parameters_in_units_a_million_apart_are_fitted_in_float32():
+    model = Model(lambda b, x: b[0] * (1 - jnp.exp(-b[1] * x)), Gaussian())
+    x = np.linspace(80, 760, 14, dtype=np.float32)
+    batch = Batch(x, np.float32(240 * -np.expm1(-5e-4 * np.float64(x))))
+    b = train(model, dense(model, batch), jnp.array([500, 1e-4]), batch, 40)[0]
+    np.testing.assert_allclose(b, [240, 5e-4], rtol=1e-4)
