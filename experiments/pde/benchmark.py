@@ -20,7 +20,9 @@ PACKAGES = ("optimistix", "lineax")
 CURVE_POINTS = 40
 # The width of a hidden layer and the number of points, as multiples of those of "small".
 SIZES = {"tiny": (0.25, 0.05), "small": (1, 1), "full": (2, 3)}
-FIRST_SETTINGS = {"adam": Setting(0.01), "lbfgs": Setting(0.01), "soap": Setting(0.01)}
+WITH_RATE = ("adam", "lbfgs", "soap")
+FIRST_SETTING = Setting(rate=0.01, edge_weight=30.0)  # where the tuning starts
+GRID_RATIOS = {"rate": 3.0, "edge_weight": 30.0}
 
 
 def clock() -> float:
@@ -74,7 +76,7 @@ class Solver:
                 if spent >= min(curve[-1][0] + min(seconds / CURVE_POINTS, 2), seconds):
                     curve.append([round(spent, 2), float(f"{problem.error(params):.3g}")])
         figures = {"error": curve[-1][1], "steps": calls * self.method.steps, "seconds": round(spent, 2)}
-        return figures | {"compile_seconds": round(begun, 2), "curve": curve}
+        return figures | {"budget": seconds, "compile_seconds": round(begun, 2), "curve": curve}
 
 
 def run(
@@ -89,16 +91,12 @@ def run(
     A peer takes the setting that the published record has for it.
     """
     record = read_record("race", directory=FOLDER) or {"runs": []}
-    tuned = [
-        Setting(*run["setting"])
-        for run in record["runs"]
-        if (run["problem"], run["method"]) == (problem, method)
-    ]
-    setting = tuned[0] if tuned else FIRST_SETTINGS.get(method, Setting())
+    known = runs_of(record["runs"], problem, method)
+    setting = Setting(*known[0]["setting"]) if known else FIRST_SETTING
     return Solver(sized(problem, size), method).run(seconds, seed, setting)
 
 
-def tuned(solver: Solver, first: Setting, fields: list[str], seconds: float) -> tuple[Setting, list[Any]]:
+def tuned(solver: Solver, fields: list[str], seconds: float) -> tuple[Setting, list[Any]]:
     """The best setting on seed 0, and all trials. Each field walks its grid until both sides are worse."""
     errors: dict[Setting, float] = {}
 
@@ -108,10 +106,9 @@ def tuned(solver: Solver, first: Setting, fields: list[str], seconds: float) -> 
             errors[setting] = found if math.isfinite(found) else math.inf
         return errors[setting]
 
-    best = first
+    best = FIRST_SETTING
     for field in fields:
-        ratio = {"rate": 3.0, "edge_weight": 30.0}[field]
-        for factor in (ratio, 1 / ratio):
+        for factor in (GRID_RATIOS[field], 1 / GRID_RATIOS[field]):
             while error(
                 other := best._replace(**{field: float(f"{getattr(best, field) * factor:.6g}")})
             ) < error(best):
@@ -139,18 +136,25 @@ def race(
         raise ValueError(f"{out} holds a race at the size {record['size']!r}. Give another --out.")
     for problem in problems:
         for method in methods:
-            done = [run for run in record["runs"] if (run["problem"], run["method"]) == (problem, method)]
+            done = runs_of(record["runs"], problem, method)
             if len(done) >= seeds:
                 continue
             solver = Solver(sized(problem, size), method)
-            if done or method == "natgrad":
-                setting = Setting(*done[0]["setting"]) if done else Setting()
+            # optimistix is too slow for a short trial to tell anything, so it takes the loop's weight.
+            if known := done or (runs_of(record["runs"], problem, "loop") if method == "optimistix" else []):
+                setting = Setting(*known[0]["setting"])
+            elif method == "natgrad":
+                setting = Setting()
             else:
-                fields = ["rate", "edge_weight"] if method in FIRST_SETTINGS else ["edge_weight"]
-                setting, trials = tuned(solver, FIRST_SETTINGS.get(method, Setting()), fields, trial_seconds)
+                fields = ["rate", "edge_weight"] if method in WITH_RATE else ["edge_weight"]
+                setting, trials = tuned(solver, fields, trial_seconds)
                 record["trials"][f"{problem} {method}"] = trials
             for seed in range(len(done) + 1, seeds + 1):
                 run = {"problem": problem, "method": method, "seed": seed, "setting": setting}
                 record["runs"].append(run | solver.run(seconds, seed, setting))
                 write_record("race", record, directory=out, packages=PACKAGES)
                 print({name: x for name, x in record["runs"][-1].items() if name != "curve"}, flush=True)
+
+
+def runs_of(runs: list[dict[str, Any]], problem: str, method: str) -> list[dict[str, Any]]:
+    return [run for run in runs if (run["problem"], run["method"]) == (problem, method)]

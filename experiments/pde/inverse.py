@@ -16,10 +16,10 @@ from jax import Array
 
 import natgrad
 from experiments.common import write_record
-from experiments.pde.benchmark import FOLDER
 from natgrad.likelihoods import Gaussian
 
-TRUTH, WIDTH, POINTS, OBSERVATIONS, STEPS = 2.0, 10, 100, 40, 100
+TRUTH, NOISE, WIDTH, POINTS, OBSERVATIONS, STEPS = 2.0, 0.01, 10, 100, 40, 100
+STUCK = 2  # a fit that misses the observations by this many times the noise is in a false minimum
 LEVELS = (0.68, 0.95)
 
 
@@ -32,10 +32,9 @@ def equation(params: Any, x: Array) -> Array:
     return -jax.grad(jax.grad(u, 1), 1)(params, x) + params["k"] * u(params, x) ** 3
 
 
-def coverage(fits: int = 400, noise: float = 0.01, out: Path = FOLDER) -> dict[str, Any]:
+def coverage(fits: int, out: Path) -> dict[str, Any]:
     """Write the record inverse.json. Each fit has its own noise, places of observation and first weights."""
-    exact = Gaussian(noise / 100)
-    terms = {"inside": (equation, exact), "edge": (u, exact), "data": (u, Gaussian(noise))}
+    terms = {"inside": (equation, Gaussian()), "edge": (u, Gaussian(0.1)), "data": (u, Gaussian())}
     model = natgrad.Composite(
         {k: natgrad.Model(jax.vmap(f, (None, 0)), lik) for k, (f, lik) in terms.items()}
     )
@@ -52,28 +51,33 @@ def coverage(fits: int = 400, noise: float = 0.01, out: Path = FOLDER) -> dict[s
         return jax.lax.fori_loop(0, STEPS, step, (params, tx.init(params)))[0]
 
     rng, x, results = np.random.default_rng(0), np.linspace(0, 1, POINTS), []
+    residuals = jax.jit(model.rms_residual)
     source = np.pi**2 * np.sin(np.pi * x) + TRUTH * np.sin(np.pi * x) ** 3
     with jax.enable_x64(True):
         for _ in range(fits):
             places = rng.random(OBSERVATIONS)
-            observed = np.sin(np.pi * places) + noise * rng.normal(size=OBSERVATIONS)
+            observed = np.sin(np.pi * places) + NOISE * rng.normal(size=OBSERVATIONS)
             batch = {"inside": (x, source), "edge": (x[[0, -1]], np.zeros(2)), "data": (places, observed)}
             params = fitted({"network": rng.normal(size=(3, WIDTH)), "k": np.zeros(())}, batch)
-            results.append([float(params["k"]), float(natgrad.standard_errors(model, params, batch)["k"])])
+            error = natgrad.standard_errors(model, params, batch)["k"]
+            results.append([params["k"], error, residuals(params, batch)["data"]])
 
-    estimates, errors = np.array(results).T
+    estimates, errors, misfits = np.array(results).T
+    found = misfits < STUCK * NOISE
     covered = {
-        str(level): np.mean(np.abs(estimates - TRUTH) <= scipy.stats.norm.ppf((1 + level) / 2) * errors)
+        str(level): np.abs(estimates - TRUTH) <= scipy.stats.norm.ppf((1 + level) / 2) * errors
         for level in LEVELS
     }
     record = {
         "fits": fits,
-        "noise": noise,
-        "mean_estimate": estimates.mean(),
-        "spread_of_estimates": estimates.std(),
-        "median_standard_error": np.median(errors),
-        "largest_standard_error": errors.max(),
-        "coverage": covered,
+        "coverage": {level: own.mean() for level, own in covered.items()},
+        "stuck": (~found).sum(),
+        "others": {
+            "coverage": {level: own[found].mean() for level, own in covered.items()},
+            "mean_estimate": estimates[found].mean(),
+            "spread_of_estimates": estimates[found].std(),
+            "median_standard_error": np.median(errors[found]),
+        },
     }
     write_record("inverse", record, directory=out)
     return record
