@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,8 +44,10 @@ def read_texts(path: str | os.PathLike[str]) -> list[TextRecord]:
     lines = [(number, line) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
     if not lines:
         raise ValueError(f"{path} is empty. Give a file of text or of JSON lines.")
-    if path.suffix.lower() not in _JSON_SUFFIXES and not lines[0][1].lstrip().startswith('{"'):
+    if path.suffix.lower() not in _JSON_SUFFIXES and not re.match(r'\s*\{\s*"', content):
         return [TextRecord(str(path), content, is_file=True)]
+    if content.lstrip().startswith("["):
+        raise ValueError(f"{path}, line {lines[0][0]}: this is a JSON array, not JSON lines. {_FORMS}.")
     records = []
     for number, line in lines:
         place = f"{path}, line {number}"
@@ -69,7 +72,7 @@ def _record(place: str, line: Any) -> TextRecord:
         return TextRecord(place, messages=_messages(line))
     if forms == ["completion"] or line.get("prompt") is not None:
         return TextRecord(place, _string(line, "completion"), _string(line, "prompt", may_be_empty=True))
-    if not forms:
+    if not forms and "text" not in line:
         raise ValueError(f"its fields are {json.dumps(list(line), ensure_ascii=False):.100}. {_FORMS}")
     return TextRecord(place, _string(line, "text"))
 
@@ -94,9 +97,12 @@ def _messages(line: dict[str, Any]) -> tuple[dict[str, Any], ...]:
 def _string(fields: dict[str, Any], name: str, *, may_be_empty: bool = False) -> str:
     value = fields.get(name)
     if value is None:
-        raise ValueError(f'the field "{name}" is missing. Add it')
+        raise ValueError(f'the field "{name}" is missing or null. Fill it in')
     if not isinstance(value, str):
-        raise ValueError(f'"{name}" must be a string, not {json.dumps(value):.40}. Put it in quotes')
+        raise ValueError(
+            f'"{name}" must be a string, not {json.dumps(value):.40}. '
+            'Put text in quotes, and a dialogue under "messages"'
+        )
     if not (may_be_empty or value.strip()):
         raise ValueError(f'"{name}" is empty. Fill it in, or remove the line')
     value.encode()  # half of a surrogate pair is valid JSON, and no text

@@ -14,6 +14,7 @@ from natgrad.finetuning.kept_text import read_kept, write_kept
 from natgrad.finetuning.lora import Adapter
 from natgrad.finetuning.rows import Rows
 from natgrad.finetuning.training import TrainingState
+from natgrad.pretrained.chat import TOKENIZER_FILES
 from natgrad.pretrained.peft import write_adapter
 
 _RECORD, _CHECKPOINT, _KEPT = "finetune.json", "checkpoint.safetensors", "kept.safetensors"
@@ -61,7 +62,8 @@ class OutputFolder:
     def begin(self, job: TextJob, model: str) -> dict[str, Any]:
         """The record of `job`, which is that of the folder if the same job was begun there."""
         settings = dataclasses.asdict(job.settings) | {"layers": list(job.settings.layers)}
-        if (record := self.record()) is None:
+        record = self.record()
+        if record is None or not (record["result"] or (self.path / _CHECKPOINT).exists()):  # no work is lost
             record = {"format": _RECORD_FORMAT, "version": _RECORD_VERSION, "model": model}
             record |= {"settings": settings, "checksum": job.checksum, "result": None}
             self._write(record)
@@ -99,6 +101,9 @@ class OutputFolder:
         lm = job.lm
         write_kept(self.path / _KEPT, job.handed_on())
         write_adapter(self.path, lm.files.address, lm.decoder, lm.params, lm.adapter, adapter)
+        for name in TOKENIZER_FILES:
+            if lm.adapter_files and lm.adapter_files.has(name):
+                write_atomically(self.path / name, (lm.adapter_files.folder / name).read_bytes())
         self._write(record)
         (self.path / _CHECKPOINT).unlink(missing_ok=True)
 

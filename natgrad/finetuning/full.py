@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from natgrad.checks import PyTree, is_float, promoted
+from natgrad.finetuning.lora import Where, picked
 from natgrad.model import Model
 from natgrad.operators.blocks import Block
 from natgrad.operators.pytrees import pytree, static
@@ -25,12 +26,12 @@ class FullChange:
     blocks: tuple[tuple[str, Block], ...] = static()
 
     @classmethod
-    def of(cls, model: Model, params: PyTree, matrices: Mapping[str, Block]) -> "FullChange":
-        """For all floating-point parameters."""
+    def of(cls, model: Model, params: PyTree, matrices: Mapping[str, Block], where: Where) -> "FullChange":
+        """For the floating-point parameters that `where` picks. Running statistics are none by default."""
         pairs = zip(Space.of(params).paths, jax.tree.leaves(params), strict=True)
-        return cls(
-            params, model, tuple(path for path, x in pairs if is_float(x) and x.size), tuple(matrices.items())
-        )
+        floats = [path for path, x in pairs if is_float(x) and x.size]
+        paths = picked(floats, where, [path for path in floats if "['batch_stats']" not in path])
+        return cls(params, model, tuple(paths), tuple(x for x in matrices.items() if x[0] in paths))
 
     @property
     def matrices(self) -> dict[str, Block]:

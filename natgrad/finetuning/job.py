@@ -11,7 +11,7 @@ import numpy as np
 from natgrad.data.texts import TextRecord
 from natgrad.finetuning.kept_text import ModelCache, Say, checksum
 from natgrad.finetuning.lora import Adapter
-from natgrad.finetuning.measuring import mean_kl, mean_loss
+from natgrad.finetuning.measuring import mean_kl
 from natgrad.finetuning.packing import Tokens, pack, tokenize
 from natgrad.finetuning.problem import FEWEST_KEPT, KeptRows, TuningProblem
 from natgrad.finetuning.rows import Rows, width
@@ -89,7 +89,7 @@ class TextJob:
         self._cache = ModelCache(self._source, cache, say)
         groups = [rows.groups for rows in (self.train, self.held_out, *self.texts.values())]
         self.checksum = checksum(self._cache.checksum, lm.adapter, groups)
-        require_fit(self.problem, self.train, settings.batch_tokens)
+        require_fit(self.problem, self.train, settings.batch_tokens, list(self.texts.values()))
 
     @functools.cached_property
     def kept(self) -> dict[str, KeptRows]:
@@ -99,48 +99,43 @@ class TextJob:
     @functools.cached_property
     def fisher(self) -> FisherSketch:
         """That of the model's own text, which is cached, plus that of each other text."""
-        source = TuningProblem.of(
-            self.lm.model, self._source.params, self.train.groups[0], 1, list(self.problem.sketched)
-        )
-        fisher = self._cache.fisher(
-            replace(source, sketched=self.problem.sketched), self.kept[OWN_TEXT].replayed
-        )
+        fisher = self._cache.fisher(self.problem, self.kept[OWN_TEXT].replayed)
         for name in self.texts:
             self._say(f"Estimating the Fisher on {name}.")
             fisher += self.problem.fisher(self.kept[name].replayed)
         return fisher
 
     def training(self) -> Training:
-        own = self.settings
-        options: Any = {
-            "max_kl": own.max_kl,
-            "steps": own.steps,
-            "entries": own.batch_tokens,
-            "seed": own.seed,
-        }
-        return Training(self.problem, self.train, list(self.kept.values()), self.fisher, **options)
+        own, kept = self.settings, list(self.kept.values())
+        return Training(
+            self.problem,
+            self.train,
+            kept,
+            self.fisher,
+            max_kl=own.max_kl,
+            steps=own.steps,
+            entries=own.batch_tokens,
+            seed=own.seed,
+        )
 
     def finished(self, training: Training, state: TrainingState) -> tuple[Adapter, dict[str, Any]]:
         """The adapter at its measured scale, and what the report says of it."""
-        problem, model, before = self.problem, self.problem.model, self.problem.params
-        checked = [rows.checked for rows in self.kept.values()]
-        tuned = scaled_to_budget(
-            problem, training.coordinates, state.z, self.held_out, checked, self.settings.max_kl
-        )
-
-        def kl(name: str, start: Any, label: str) -> dict[str, Any]:
-            rows = self.kept[name]
-            mean, error, _ = mean_kl(model, start, tuned.params, problem.measured(rows.unseen))
-            return {"text": label, "kl": mean, "error": error, "unseen": rows.unseen is not rows.replayed}
-
-        kls = [kl(name, before, name) for name in self.kept]
+        tuned, problem = scaled_to_budget(training, state, self.held_out), self.problem
+        kls = dict(zip(self.kept, tuned.kls, strict=True))
         if self._source is not self.lm:
-            kls.append(kl(OWN_TEXT, self._source.params, f"{OWN_TEXT}, all runs together"))
+            chunks = problem.measured(self.kept[OWN_TEXT].unseen)
+            kls[f"{OWN_TEXT}, all runs together"] = mean_kl(
+                problem.model, self._source.params, tuned.params, chunks
+            )
+        unsplit = [name for name, rows in self.texts.items() if len(rows) < FEWEST_KEPT]
         return tuned.adapter, self._counts | {
             "data": self._name,
-            "loss_before": mean_loss(model, before, problem.measured(self.held_out)).mean,
-            "loss": tuned.loss.mean,
-            "kls": kls,
+            "loss_before": tuned.loss_before,
+            "loss": tuned.loss,
+            "kls": [
+                {"text": name, "kl": x.mean, "error": x.error, "unseen": name not in unsplit}
+                for name, x in kls.items()
+            ],
             "scale": tuned.scale,
             "samples": self._samples(tuned.params),
             "history": {"loss": state.history[:, 0].tolist(), "kl": state.history[:, 1].tolist()},
@@ -159,7 +154,10 @@ class TextJob:
 
     def _samples(self, params: Any) -> list[dict[str, str]]:
         """How the model goes on from two of the new texts and one of its own, before and after."""
-        prompts = [x.ids[: x.learnt.argmax() or min(_PROMPT, len(x.ids) // 2)] for x in self._shown]
+        prompts = [
+            x.ids[: min(_PROMPT, len(x.ids) // 2) if x.learnt[1:].all() else x.learnt.argmax()]
+            for x in self._shown
+        ]
         own = self.kept[OWN_TEXT].unseen.groups[0]
         prompts.append(own.inputs[own.weights[:, 0].argmax(), :_PROMPT])
         before, after = (

@@ -82,12 +82,12 @@ class ModelCache:
         return self._kept(f"samples-{length}", "Sampling text", sample, read_kept, write_kept)[""]
 
     def fisher(self, problem: TuningProblem, rows: Rows) -> FisherSketch:
-        """That of `problem`, whose parameters must be the model's, on some of the samples."""
+        """The model's on some of its samples, for the matrices of `problem`."""
         name = f"fisher-{checksum('', rows.groups)[:16]}"
         return self._kept(
             name,
             "Estimating the Fisher",
-            lambda: problem.fisher(rows),
+            lambda: problem.fisher(rows, self._lm.params),
             FisherSketch.load,
             lambda path, x: x.save(path),
         )

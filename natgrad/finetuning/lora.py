@@ -61,7 +61,12 @@ class LoRA:
     ) -> None:
         require_count("rank", rank)
         self._base, self.rank, self.params = model, int(rank), params
-        self.matrices = _chosen(matrices_of(model, params, batch), where)
+        if not (found := matrices_of(model, params, batch)):
+            raise ValueError(
+                "The model has no matrix to adapt: see natgrad.explain. Tune all its parameters."
+            )
+        layers = [path for path, matrix in found.items() if not matrix.is_table]
+        self.matrices = {path: found[path].block for path in picked(list(found), where, layers)}
 
     def tree_flatten(self) -> tuple[tuple[PyTree], tuple]:
         return (self.params,), (self._base, self.rank, tuple(self.matrices.items()))
@@ -157,22 +162,21 @@ def _without_bias(block: Block) -> Block:
     return block._replace(bias=None, bias_shape=())
 
 
-def _chosen(matrices: dict[str, Matrix], where: Where) -> dict[str, Block]:
-    if not matrices:
-        raise ValueError("The model has no matrix to adapt: see natgrad.explain. Tune all of its parameters.")
-    listed = f"The model's matrices are {', '.join(f'params{path}' for path in matrices)}."
+def picked(paths: Sequence[str], where: Where, default: Sequence[str]) -> Sequence[str]:
+    """The `paths` that `where` picks, which must be some."""
+    listed = f"The choice is among {', '.join(f'params{path}' for path in paths)}."
     if where is None:
-        chosen = [path for path, matrix in matrices.items() if not matrix.is_table]
+        chosen = default
     elif callable(where):
-        chosen = list(filter(where, matrices))
+        chosen = list(filter(where, paths))
     else:
         parts = [where] if isinstance(where, str) else where
-        if missing := [part for part in parts if not any(part in path for path in matrices)]:
-            raise ValueError(f"where= names {missing[0]!r}, which is in no matrix's path. {listed}")
-        chosen = [path for path in matrices if any(part in path for part in parts)]
+        if missing := [part for part in parts if not any(part in path for path in paths)]:
+            raise ValueError(f"where= names {missing[0]!r}, which is in no path. {listed}")
+        chosen = [path for path in paths if any(part in path for part in parts)]
     if not chosen:
-        raise ValueError(f"No matrix was picked to adapt. Pick some with where=. {listed}")
-    return {path: matrices[path].block for path in chosen}
+        raise ValueError(f"Nothing was picked to change. Pick something with where=. {listed}")
+    return chosen
 
 
 def _with_product(matrix: Block, weight: Array, a: Array, b: Array) -> Array:

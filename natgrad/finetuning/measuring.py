@@ -13,7 +13,7 @@ from natgrad.checks import PyTree
 from natgrad.finetuning.devices import placed
 from natgrad.model import Batch, Model, expand, information_weights, masked, parts_of, zero_masked
 
-_TOLERANCE = 1.2
+TOLERANCE = 1.2  # times the budget, which the true KL is not to exceed
 _ERRORS = 3  # standard errors. Two would often be too few, since a few rows have most of a KL
 
 
@@ -30,7 +30,7 @@ class Measurement(NamedTuple):
         That is the mean, or more where a few rows make most of it. `rows` foresees one on that many rows.
         """
         error = self.error * math.sqrt(self.rows / (rows or self.rows))
-        return max(self.mean, (self.mean + _ERRORS * error) / _TOLERANCE)
+        return max(self.mean, (self.mean + _ERRORS * error) / TOLERANCE)
 
 
 def loss_by_row(model: Model, params: PyTree, chunk: Batch) -> Array:

@@ -44,15 +44,14 @@ def tokenize(
 def _tokens(record: TextRecord, tokenizer: ChatTokenizer, length: int) -> Iterator[Tokens]:
     if record.is_file:
         opener, ids = tokenizer.encode("")[:1], tokenizer.encode(record.text, markers=False)
-        shared = 1 - len(
-            opener
-        )  # a piece starts with the opener, or else with the last token of the one before
+        # A piece starts with the opener, or else with the last token of the piece before.
+        shared = 1 - len(opener)
         for start in range(0, len(ids) - shared, length):
             piece = np.concatenate([opener, ids[start : start + length + shared]])
             yield Tokens(piece, np.ones(len(piece), bool))
     elif record.messages:
         yield from _dialogue(record.messages, tokenizer)
-    elif record.prompt is not None and tokenizer.template:
+    elif record.prompt is not None and tokenizer.is_chat:
         turns = [{"role": "user", "content": record.prompt}, {"role": "assistant", "content": record.text}]
         yield from _dialogue(turns, tokenizer)
     else:

@@ -80,14 +80,10 @@ class TuningProblem:
         """`batch` shows how the model uses its parameters."""
         matrices = matrices_of(model, params, batch)
         change: Change
-        if rank is not None:
-            change = LoRA(model, params, batch, rank=rank, where=where)
-        elif where is None:
-            change = FullChange.of(model, params, {path: x.block for path, x in matrices.items()})
+        if rank is None:
+            change = FullChange.of(model, params, {path: x.block for path, x in matrices.items()}, where)
         else:
-            raise ValueError(
-                "where= picks the matrices of an adapter, but rank=None tunes all. Give one of them."
-            )
+            change = LoRA(model, params, batch, rank=rank, where=where)
         sketched = {
             path: x.block for path, x in matrices.items() if path in change.matrices or not x.is_table
         }
@@ -129,9 +125,10 @@ class TuningProblem:
         enough = max(count * self.entries(_HELD_OUT) // entries, _FEWEST_FOR_A_MEAN // 2)
         return min(count // 10, enough) if count // 10 >= _FEWEST_HELD_OUT else 0
 
-    def fisher(self, rows: Rows) -> FisherSketch:
+    def fisher(self, rows: Rows, params: PyTree = None) -> FisherSketch:
+        """At `params`, or else at the frozen parameters."""
         chunks = self.chunks(rows.about(self.entries(_FISHER), _FEWEST_FOR_A_MEAN))
-        return sketch_fisher(self.model, self.params, self.sketched, chunks)
+        return sketch_fisher(self.model, self.params if params is None else params, self.sketched, chunks)
 
     def require_valid(self, train: Rows, kept: Sequence[Rows]) -> None:
         """Refuse bad targets and shapes, a likelihood with no KL, and rows that depend on each other."""

@@ -8,7 +8,7 @@ from natgrad.finetuning.measuring import weights_by_row
 from natgrad.finetuning.problem import KeptRows, TuningProblem
 from natgrad.model import Batch
 
-_REPLAYED = 0.18  # kept positions for each new one. Each costs one and a half times as much
+REPLAYED = 0.18  # kept positions for each new one. Each costs one and a half times as much
 _CHECK_EVERY = 5  # turns
 _CHECKED, _FEWEST_CHECKED = 0.2, 256  # positions of a check for each new one in a step, and at least
 
@@ -31,7 +31,7 @@ class Turn(NamedTuple):
 
 def turns(problem: TuningProblem, rows: KeptRows, entries: int, seed: int) -> Iterator[Turn]:
     """The endless turns of one kept set, for steps on so many new `entries`."""
-    share, unread = _REPLAYED * entries, len(rows.replayed)
+    share, unread = REPLAYED * entries, len(rows.replayed)
     every = max(int(rows.replayed.entries / unread / share), 1)
     replays = problem.batches(rows.replayed, share, seed)
     checks = problem.batches(rows.checked, max(_CHECKED * entries, problem.entries(_FEWEST_CHECKED)), seed)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,8 +28,8 @@ class Rows:
     groups: tuple[Batch, ...]
 
     @classmethod
-    def of(cls, model: Model, batches: Iterable[Any], name: str, enough: float = math.inf) -> "Rows":
-        """The rows of `batches` that have weight, read until there are `enough`. Errors call them `name`."""
+    def of(cls, model: Model, batches: Iterable[Any], name: str) -> "Rows":
+        """The rows of `batches` that have weight. Errors call them `name`."""
         alike: dict[tuple, list[Batch]] = {}
         for item in batches:
             batch = _with_weights(model, as_data(model, item))
@@ -37,8 +37,6 @@ class Rows:
             context, layout = jax.tree.flatten(batch.context)
             kind = (structure, layout, *((x.shape[1:], x.dtype) for x in leaves), *map(id, context))
             alike.setdefault(kind, []).append(batch)
-            if (enough := enough - row_count(batch)) <= 0:
-                break
         groups = []
         for own in alike.values():
             whole = Batch(*jax.tree.map(_joined, *(batch[:3] for batch in own)))
@@ -67,17 +65,12 @@ class Rows:
         """`count` rows at random, and the others. The same rows always split in the same way."""
         chosen = np.random.default_rng(len(self)).permutation(len(self)) < count
         masks = np.split(chosen, np.cumsum([row_count(group) for group in self.groups])[:-1])
-        first, second = (
-            Rows(
-                tuple(
-                    _taken(g, np.flatnonzero(m == side))
-                    for g, m in zip(self.groups, masks, strict=True)
-                    if side in m
-                )
-            )
-            for side in (True, False)
-        )
-        return first, second
+        pairs = list(zip(self.groups, masks, strict=True))
+
+        def part(side: bool) -> Rows:
+            return Rows(tuple(_taken(x, np.flatnonzero(mask == side)) for x, mask in pairs if side in mask))
+
+        return part(True), part(False)
 
     def about(self, entries: float, least: int = 1) -> "Rows":
         """Random rows with about so many `entries`, and at `least` so many rows if there are that many."""
@@ -88,19 +81,25 @@ class Rows:
 
         Each comes with the rows that a full batch of its group has, which the last of a pass may lack.
         """
+        most = self._most_rows()
         for number in itertools.count():
             rng, plan = np.random.default_rng([seed, number]), []
             for group in self.groups:
                 n = row_count(group)
-                size = min(max(round(entries / width(group)), 1), n)
+                size = min(max(round(entries / width(group)), 1), most[width(group)])
                 plan += [(group, rows, size) for rows in np.array_split(rng.permutation(n), -(-n // size))]
             for i in rng.permutation(len(plan)):
                 yield _taken(*plan[i][:2]), plan[i][2]
 
     def chunks(self, entries: int) -> Iterator[Batch]:
         """Every row once, in chunks of at most about so many `entries`."""
+        most = self._most_rows()
         for group in self.groups:
-            yield from chunks_of(group, row_count(group), entries)
+            yield from chunks_of(group, most[width(group)], entries)
+
+    def _most_rows(self) -> dict[int, int]:
+        """For each width, the rows of its largest group. Groups that differ only in context compile once."""
+        return {width(group): row_count(group) for group in sorted(self.groups, key=row_count)}
 
 
 def chunks_of(batch: Batch, full: int, entries: int) -> Iterator[Batch]:
@@ -117,15 +116,6 @@ def chunks_of(batch: Batch, full: int, entries: int) -> Iterator[Batch]:
         for weights in jax.tree.leaves(chunk.weights):
             weights[rows >= n] = 0
         yield chunk
-
-
-def is_stream(data: Any) -> bool:
-    return isinstance(data, Iterable) and not isinstance(data, tuple | np.ndarray | jax.Array | Mapping)
-
-
-def batches_in(data: Any, model: Model) -> Iterator[Batch]:
-    """The batch that `data` is, or those of a stream."""
-    return (as_data(model, item) for item in (data if is_stream(data) else [data]))
 
 
 def width(batch: Batch) -> int:

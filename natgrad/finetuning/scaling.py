@@ -1,59 +1,66 @@
 """The size of the finished adapter, chosen by measurement."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from natgrad.checks import PyTree
-from natgrad.finetuning.coordinates import Coordinates, Point
-from natgrad.finetuning.measuring import Measurement, mean_kl, mean_loss
-from natgrad.finetuning.problem import TuningProblem
+from natgrad.finetuning.measuring import TOLERANCE, Measurement, mean_kl, mean_loss
 from natgrad.finetuning.rows import Rows
+from natgrad.finetuning.training import Training, TrainingState
 
 _SCALES = (1.0, 0.75, 1.25)
 _AIM = 0.9  # of the budget, so that one more measurement is usually the last
 _POWERS, _TINY = (0.5, 8.0), 1e-12
+_OVERFLOW = 4.0  # the overshoot that a KL counts as if it is not finite, which halves the scale
 _REFINEMENTS, _MOST_ATTEMPTS = 3, 12
 
 
 class Scaled(NamedTuple):
-    """An adapter at the chosen `scale`, the parameters with it, and their held-out loss."""
+    """An adapter at the chosen `scale`, the parameters with it, the held-out loss, and each unseen KL."""
 
     scale: float
     adapter: Any
     params: PyTree
-    loss: Measurement
+    loss_before: float
+    loss: float
+    kls: list[Measurement]
 
 
-def scaled_to_budget(
-    problem: TuningProblem,
-    coordinates: Coordinates,
-    z: Point,
-    held_out: Rows,
-    checked: Sequence[Rows],
-    max_kl: float,
-) -> Scaled:
-    """Take the scale with the lowest loss on `held_out`, and shrink it until the KL on all of `checked` fits.
+def scaled_to_budget(training: Training, state: TrainingState, held_out: Rows) -> Scaled:
+    """Take the scale with the lowest loss on `held_out`, and shrink it until the KL on all checked rows fits.
 
-    Everything is measured on the merged parameters, so it includes their rounding.
+    Should the unseen rows then show a KL far over the budget, it is shrunk until they fit too. Everything is
+    measured on the merged parameters, so it includes their rounding.
     """
-    model, new, old = problem.model, problem.measured(held_out), list(map(problem.measured, checked))
+    problem, budget = training.problem, training.max_kl
 
+    @functools.lru_cache(maxsize=1)
     def at(scale: float) -> tuple[Any, PyTree]:
-        adapter = coordinates.scaled(scale)(z)
+        adapter = training.coordinates.scaled(scale)(state.z)
         return adapter, problem.change.merge(adapter)
 
-    def overshoot(params: PyTree) -> float:
-        kls = (mean_kl(model, problem.params, params, chunks) for chunks in old)
-        worst = [kl.bound() / max_kl for kl in kls]
-        return max(worst) if all(map(math.isfinite, worst)) else 4.0
+    @functools.cache
+    def loss(scale: float) -> float:
+        return mean_loss(problem.model, at(scale)[1], problem.measured(held_out)).mean
 
-    losses = {scale: mean_loss(model, at(scale)[1], new) for scale in _SCALES}
-    scale = _largest_that_fits(lambda s: overshoot(at(s)[1]), min(losses, key=lambda s: losses[s].mean))
-    adapter, params = at(scale)
-    return Scaled(scale, adapter, params, losses.get(scale) or mean_loss(model, params, new))
+    @functools.cache
+    def kls(part: str, scale: float) -> list[Measurement]:
+        sets = (problem.measured(getattr(rows, part)) for rows in training.kept)
+        return [mean_kl(problem.model, problem.params, at(scale)[1], chunks) for chunks in sets]
+
+    def overshoot(values: Iterable[float]) -> float:
+        return float(np.nan_to_num(np.max(list(values)) / budget, nan=_OVERFLOW, posinf=_OVERFLOW))
+
+    scale = min(_SCALES, key=loss)
+    scale = _largest_that_fits(lambda s: overshoot(kl.bound() for kl in kls("checked", s)), scale)
+    if overshoot(kl.mean for kl in kls("unseen", scale)) > TOLERANCE:
+        scale = _largest_that_fits(lambda s: overshoot(kl.mean for kl in kls("unseen", s)), scale)
+    before = mean_loss(problem.model, problem.params, problem.measured(held_out)).mean
+    return Scaled(scale, *at(scale), before, loss(scale), kls("unseen", scale))
 
 
 def _largest_that_fits(overshoot: Callable[[float], float], scale: float) -> float:

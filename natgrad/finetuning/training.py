@@ -17,7 +17,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from natgrad.checks import NotFiniteError, all_finite
+from natgrad.checks import NotFiniteError
 from natgrad.finetuning.coordinates import Change, Coordinates, Point, origin
 from natgrad.finetuning.devices import device_count, placed
 from natgrad.finetuning.measuring import (
@@ -28,8 +28,8 @@ from natgrad.finetuning.measuring import (
     measured,
 )
 from natgrad.finetuning.problem import KeptRows, TuningProblem
-from natgrad.finetuning.replay import Turn, turns
-from natgrad.finetuning.rows import Rows, chunks_of
+from natgrad.finetuning.replay import REPLAYED, Turn, turns
+from natgrad.finetuning.rows import Rows, width
 from natgrad.finetuning.sketch import RANK, FisherSketch
 from natgrad.memory import require_memory
 from natgrad.model import Batch
@@ -121,8 +121,6 @@ class Training:
         # The curvature grows with λ, and the step that it allows shrinks with its root.
         rate = _RATE * schedule(state.step, self.steps) / math.sqrt(self.steps * max(*multipliers, 1))
         z, moments = _descended(self.coordinates, state.z, state.moments, gradient, rate)
-        if state.step + 1 == self.steps and not all_finite(z):
-            _finite(math.nan, "the last step")
         return TrainingState(state.step + 1, z, moments, multipliers, kls, history)
 
 
@@ -213,19 +211,25 @@ def _finite(value: float, when: str) -> float:
     return value
 
 
-def require_fit(problem: TuningProblem, train: Rows, entries: int) -> None:
+def require_fit(problem: TuningProblem, train: Rows, entries: int, kept: Sequence[Rows]) -> None:
     """Refuse a run that the device cannot hold. It compiles the gradient, which training then uses."""
     change = problem.change
     adapter = jax.eval_shape(change.init, jax.random.key(0))
-    widest = Rows((max(train.groups, key=lambda group: jax.tree.leaves(group.inputs)[0][0].size),))
-    chunk = next(chunks_of(*next(widest.batches(entries, 0)), problem.chunk_entries))
-    shares = inverse_weights(problem.model, [chunk])
-    compiled = loss_gradient.lower(adapter, change, adapter, placed(chunk), shares, 1.0).compile()
-    activations = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+
+    def activations_of(function: Any, sets: Sequence[Rows], entries: float) -> int:
+        widest = Rows((max((group for rows in sets for group in rows.groups), key=width),))
+        chunk = next(problem.batches(widest, entries, 0))[0]
+        shares = inverse_weights(problem.model, [chunk])
+        compiled = function.lower(adapter, change, adapter, placed(chunk), shares, 1.0).compile()
+        return getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+
+    activations = activations_of(loss_gradient, [train], entries)
+    if kept:
+        activations = max(activations, activations_of(kl_gradient, kept, REPLAYED * entries))
     weights = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(change.params))
     sketch = sum(4 * x.sizes[0] * n * min(n, RANK) for x in problem.sketched.values() for n in x.sizes[1:])
     own = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(adapter))
     # The weights and their merged copy; the Fisher, its directions and roots; z, its moments and gradients.
-    size = 2 * weights + 3 * sketch + 8 * own + 2 * activations
+    size = 2 * weights + (2 * len(kept) + 3) * sketch + 8 * own + 2 * activations
     remedy = "Choose a smaller model, shorter rows or a lower rank."
     require_memory("Fine-tuning" + " on each device" * (device_count() > 1), size, remedy)

@@ -15,6 +15,8 @@ from natgrad.pretrained.tokenizer import read_tokenizer
 Message = Mapping[str, Any]  # with a "role" and a "content"
 
 _TEMPLATE = "chat_template.jinja"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", _TEMPLATE)
+_TODAY = datetime.date(2025, 1, 1)  # for a template that prints the date, so that a run can be repeated
 _MARKS = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")  # they mark the replies, and print nothing
 
 
@@ -26,10 +28,14 @@ class ChatTokenizer:
         template: The chat template, or None if the model has none.
     """
 
-    def __init__(self, files: ModelFiles, words: int) -> None:
-        settings = files.settings("tokenizer_config.json", optional=True)
-        self._tokenizer = read_tokenizer(files, settings, words)[0]
-        named = files.settings("special_tokens_map.json", optional=True) | settings
+    def __init__(self, files: ModelFiles, words: int, adapter: ModelFiles | None = None) -> None:
+        """Each file that an `adapter` brings takes the place of the model's."""
+        definition, config, special, template = (
+            adapter if adapter and adapter.has(name) else files for name in TOKENIZER_FILES
+        )
+        settings = config.settings("tokenizer_config.json", optional=True)
+        self._tokenizer = read_tokenizer(definition, settings, words)[0]
+        named = special.settings("special_tokens_map.json", optional=True) | settings
         self._special = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in named.items()
@@ -38,10 +44,16 @@ class ChatTokenizer:
         end = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
         self.end = marker(files, words, "eos_token_id") if end is None else end
         self.template: Any = settings.get("chat_template")
-        if files.has(_TEMPLATE):
-            self.template = (files.folder / _TEMPLATE).read_text("utf-8")
+        if template.has(_TEMPLATE):
+            self.template = (template.folder / _TEMPLATE).read_text("utf-8")
         elif isinstance(self.template, list):
             self.template = {x["name"]: x["template"] for x in self.template}.get("default")
+
+    @functools.cached_property
+    def is_chat(self) -> bool:
+        """Whether there is a template whose replies end in `end`. That of a base model may not."""
+        turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant")]
+        return bool(self.template) and self.end in self.encode(self.chat(turns), markers=False)
 
     def encode(self, text: str, *, markers: bool = True) -> np.ndarray:
         """The ids of `text`. `markers` adds those that the tokenizer puts around a text, if it has any."""
@@ -87,7 +99,7 @@ class ChatTokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals.update(raise_exception=refuse, strftime_now=datetime.date.today().strftime)
+        environment.globals.update(raise_exception=refuse, strftime_now=_TODAY.strftime)
         return environment.from_string(
             _MARKS.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], self.template)
         )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -26,7 +27,10 @@ _FAMILIES = {"gpt2": (gpt2_size, read_gpt2)} | dict.fromkeys(
     ("llama", "qwen2", "qwen3"), (llama_size, read_llama)
 )
 _LOADING = 8  # bytes a parameter: two copies in float32
-_CACHED_TOKENS = 2**14 + 2**7  # are sampled at once: 128 rows of the default length
+_CACHED_TOKENS, _CACHE_BYTES = (
+    2**14 + 2**7,
+    2**30,
+)  # the most that are sampled at once, and their keys and values
 _QUESTION = "QUESTION_GOES_HERE"
 
 
@@ -41,6 +45,7 @@ class LanguageModel:
         files: Where the settings and the tokenizer are.
         base: If the model was read from an adapter, the model beneath that.
         adapter: That adapter, which is merged into `params`.
+        adapter_files: Where the adapter is.
     """
 
     decoder: Decoder
@@ -48,6 +53,7 @@ class LanguageModel:
     files: ModelFiles = dataclasses.field(repr=False)
     base: "LanguageModel | None" = None
     adapter: peft.BlockAdapter = dataclasses.field(default_factory=dict, repr=False)
+    adapter_files: ModelFiles | None = dataclasses.field(default=None, repr=False)
 
     @property
     def model(self) -> Model:
@@ -58,7 +64,7 @@ class LanguageModel:
     def tokenizer(self) -> ChatTokenizer:
         """It has `encode(text)`, `decode(ids)` and `chat(messages)`."""
         with _naming(self.files.name):
-            return ChatTokenizer(self.files, len(self.params["words"]))
+            return ChatTokenizer(self.files, len(self.params["words"]), self.adapter_files)
 
     def sample(self, key: jax.Array, count: int = 256, length: int = 128) -> Batch:
         """`count` rows of `length` tokens that the model writes itself, with the next tokens as targets.
@@ -124,7 +130,11 @@ class LanguageModel:
         self, prompts: Any, length: int, key: jax.Array, *, params: Any = None, greedy: bool = False
     ) -> np.ndarray:
         """Each prompt and what the model writes after it, `[prompts, length]`."""
-        chunks = -(-len(prompts) * length // _CACHED_TOKENS)
+        depth = len(jax.tree.leaves(self.params["blocks"])[0])
+        tokens = min(
+            _CACHED_TOKENS, _CACHE_BYTES // (2 * 4 * depth * math.prod(self.decoder.key_shape(self.params)))
+        )
+        chunks = -(-len(prompts) // max(tokens // length, 1))
         size = -(-len(prompts) // chunks)
         given = np.zeros((chunks * size, length), np.int32)
         for row, prompt in zip(given, prompts, strict=False):
@@ -153,7 +163,7 @@ def language_model(name: str | os.PathLike[str]) -> LanguageModel:
         base = _whole_model(ModelFiles(address))
     with _naming(name):
         adapter = peft.read_adapter(files, base.decoder, base.params)
-    return LanguageModel(base.decoder, peft.merged(base.params, adapter), base.files, base, adapter)
+    return LanguageModel(base.decoder, peft.merged(base.params, adapter), base.files, base, adapter, files)
 
 
 def _whole_model(files: ModelFiles) -> LanguageModel:

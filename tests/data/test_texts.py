@@ -15,7 +15,7 @@ def contents(path):
         ("a.jsonl", "\ufeff" + LINES),
         ("a.JSONL", LINES.replace("\n", "\r\n")),
         ("a.json", "\n" + LINES.replace("\n", "\n \n").rstrip()),
-        ("a.txt", LINES),
+        ("a.txt", LINES.replace("{", "{ ")),
     ],
 )
 def test_lines_as_people_save_them_give_the_same_records(name, saved, tmp_path):
@@ -37,6 +37,7 @@ def test_a_text_file_is_one_text_with_plain_line_ends(tmp_path):
         (b'{"prompt": "a"}', '"completion" is missing'),
         (b'{"completion": "a"}', '"prompt" is missing'),
         (b'{"prompt": "a", "completion": 4}', '"completion" must be a string, not 4'),
+        (b'{"text": null}', '"text" is missing or null'),
         (b'{"text": " "}', '"text" is empty'),
         (b'{"text": "a", "prompt": "b", "completion": "c"}', 'both "text" and "completion"'),
         (b'{"messages": "hello"}', "must be a list"),
@@ -54,7 +55,8 @@ def test_a_bad_line_is_named_with_its_cause(third, cause, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "cause"), [("a.txt", "\ufeff \n", "empty"), ("a.csv", "text\na\n", "table")]
+    ("name", "content", "cause"),
+    [("a.txt", "\ufeff \n", "empty"), ("a.json", "[\n{}\n]", "JSON array"), ("a.csv", "text\na\n", "table")],
 )
 def test_a_file_without_text_is_refused(name, content, cause, tmp_path):
     (tmp_path / name).write_bytes(content.encode())

@@ -82,7 +82,10 @@ def test_streams_may_be_endless_and_ragged_and_padding_counts_for_nothing():
                 np.where(weights[:, None], inputs[rows], np.nan), targets and targets[0][rows], weights
             )
 
-    result = natgrad.finetune(LINEAR, WEIGHT, stream(NEW, [TRAIN.targets]), keep=stream(OLD, None), rank=2)
+    with pytest.warns(UserWarning, match="first .* rows of keep"):
+        result = natgrad.finetune(
+            LINEAR, WEIGHT, stream(NEW, [TRAIN.targets]), keep=stream(OLD, None), rank=2
+        )
     assert true_kl(result.params) < 1.2 * 0.02 and gain(result.params) > 0.85 * best_gain(0.02)
 
 
@@ -115,6 +118,37 @@ def test_a_network_with_tied_words_two_heads_and_half_precision(rank):
 
 
 @pytest.mark.slow
+def test_the_end_of_a_stream_and_each_named_set_are_protected():
+    other = RNG.normal(size=(4000, 6)) * SPREAD[::-1] @ TURN
+    stream = itertools.chain(*(map(Batch, np.split(x, 40)) for x in (OLD, OLD, other)))
+    pooled = natgrad.finetune(LINEAR, WEIGHT, TRAIN, keep=stream, rank=2)
+    assert natgrad.kl(LINEAR, WEIGHT, pooled.params, Batch(np.vstack([OLD, OLD, other]))) < 1.2 * 0.02
+    apart = natgrad.finetune(LINEAR, WEIGHT, TRAIN, keep={"old": Batch(OLD), "other": Batch(other)}, rank=2)
+    largest = max(float(natgrad.kl(LINEAR, WEIGHT, apart.params, Batch(x))) for x in (OLD, other))
+    assert largest < 1.2 * 0.02 and apart.kl == pytest.approx(largest, rel=0.15)
+
+
+@pytest.mark.slow
+def test_rare_rows_that_only_the_last_measurement_meets_still_count():
+    for row in range(0, 400, 25):
+        keep = OLD[:400] * 0.01
+        keep[row] = 3
+        assert natgrad.finetune(LINEAR, WEIGHT, TRAIN, keep=Batch(keep), rank=2, steps=10).kl <= 1.2 * 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.free_promotion
+def test_running_statistics_are_not_tuned():
+    model = Model(lambda p, x: (x - p["batch_stats"]["mean"]) @ p["w"] + p["b"], Gaussian())
+    params = {"batch_stats": {"mean": np.full(6, 0.1)}, "w": WEIGHT, "b": np.ones(2)}
+    for where, expected in ((None, [True, False, True]), ("'w'", [False, False, True])):
+        tuned = natgrad.finetune(
+            model, params, TRAIN, keep=Batch(OLD), rank=None, where=where, steps=5
+        ).params
+        assert jax.tree.leaves(jax.tree.map(lambda x, y: bool((x != y).any()), params, tuned)) == expected
+
+
+@pytest.mark.slow
 def test_a_closed_over_value_is_read_afresh():
     sign = [1.0]
     model = Model(lambda w, x: sign[0] * x @ w, Gaussian())
@@ -129,7 +163,7 @@ def test_a_closed_over_value_is_read_afresh():
         ({"max_kl": 0}, "max_kl must be"),
         ({"steps": 0}, "steps must be"),
         ({"rank": 0}, "rank must be"),
-        ({"rank": None, "where": "w"}, "where= .* rank=None"),
+        ({"rank": None, "where": "w"}, "where= names 'w'"),
         ({"train": iter([])}, "train is empty"),
         ({"train": Batch(NEW)}, "train needs targets"),
         ({"train": Batch(NEW, np.full((600, 2), np.nan))}, "targets of train lie outside"),

@@ -87,7 +87,7 @@ def test_where_picks_matrices_and_a_table_is_left_out_by_default():
     assert picked(["table"]) == picked(lambda path: "tab" in path) == ["['table']"]
     with pytest.raises(ValueError, match=r"'outer'.*params\['inner'\], params\['table'\]"):
         picked(["inner", "outer"])
-    with pytest.raises(ValueError, match="No matrix was picked"):
+    with pytest.raises(ValueError, match="Nothing was picked"):
         picked(lambda path: False)
 
 

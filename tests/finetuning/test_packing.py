@@ -76,3 +76,12 @@ def test_a_template_that_rewrites_earlier_replies_gives_a_text_for_each(tmp_path
         tokenize(
             [TextRecord("line 2", messages=({"role": "tool", "content": "a"}, turns[1]))], tokenizer, 16, 16
         )
+
+
+def test_a_completion_takes_the_template_only_if_that_ends_it(tmp_path):
+    def learnt(template):
+        write_model(tmp_path, template=template)
+        return spelt(tokenize([TextRecord("line 1", "b", "a ")], language_model(tmp_path).tokenizer, 16, 16))
+
+    assert learnt(TEMPLATE) == ["<user> a <end> <bot> B <END>"]
+    assert learnt(TEMPLATE.replace("<end>", "p")) == learnt(None) == ["a B <END>"]

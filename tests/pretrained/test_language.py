@@ -130,6 +130,10 @@ def test_an_adapter_is_merged_into_its_base(tmp_path):
     expected = [logits(config, with_adapter(weights, tmp_path / "tuned"), row) for row in IDS]
     np.testing.assert_allclose(outputs(language_model(tmp_path / "tuned"), IDS), expected, atol=1e-4)
     assert np.abs(expected[0] - logits(config, weights, IDS[0])).max() > 0.1
+    (tmp_path / "tuned" / "chat_template.jinja").write_text(
+        "{{ messages[0].content }}, {{ strftime_now('%Y') }}"
+    )
+    assert language_model(tmp_path / "tuned").tokenizer.chat([{"content": "a"}]) == "a, 2025"
 
 
 @pytest.mark.parametrize(
