@@ -39,7 +39,7 @@ def shifted_inverses(factors: Sequence[Array], scales: Array, shifts: Array, mes
     Factors of about one size are padded, stacked and inverted together, each device taking its share.
     """
     groups = np.split(np.arange(len(scales)), np.cumsum([len(factor) for factor in factors])[:-1])
-    inverses = {}
+    inverses: dict[int, Array] = {}
     for members in _stacks(factors):
         stack, own = _stacked(factors, members), np.concatenate([groups[i] for i in members])
         if stack.ndim == 2:
@@ -60,7 +60,8 @@ def relative_inverses(
     the identity, and so does a factor of zeros. All of the arithmetic is done on whole stacks, so that what
     is compiled hardly grows with the number of factors.
     """
-    inverses, finite = {}, []
+    inverses: dict[int, Array] = {}
+    finite = []
     for members in _stacks(factors):
         if factors[members[0]].ndim == 2:
             for i in members:

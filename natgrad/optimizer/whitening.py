@@ -15,13 +15,13 @@ from natgrad.branching import when
 from natgrad.estimation.in_step import BatchFisher
 from natgrad.operators.blocks import trace_of
 from natgrad.optimizer import arguments
+from natgrad.optimizer.damping import has_moved
 from natgrad.optimizer.preconditioner import Blocks, Preconditioner, relatively_damped
 
 # The factors change fast at first and slowly later, so the gaps between estimates grow, up to the period.
 _EARLY_ESTIMATES = (0, 1, 2, 4, 8, 16, 32, 48, 72, 96, 128, 160, 200, 240, 288, 336, 392, 448)
 PERIOD = 64
 _ESTIMATE_WEIGHT = 0.5  # of a new estimate in the running mean
-_DAMPING_CHANGE = 2.0  # a schedule that moves the damping by this factor has the factors inverted at once
 
 
 class WhiteningState(NamedTuple):
@@ -84,8 +84,7 @@ def refreshed(
     """The state for this step, and whether the step is still `usable`. One that is not changes nothing."""
     state, fresh, finite = _estimated(state, preconditioner, fisher, step, usable)
     mean, fingerprint, usable = state.fisher, arguments.fingerprint(penalty), usable & finite
-    moved = (damping > _DAMPING_CHANGE * state.damping) | (state.damping > _DAMPING_CHANGE * damping)
-    stale = fresh | moved | (fingerprint != state.fingerprint) | (step == 0)
+    stale = fresh | has_moved(state.damping, damping) | (fingerprint != state.fingerprint) | (step == 0)
 
     def invert(old: tuple[WhiteningState, Array]) -> tuple[WhiteningState, Array]:
         if penalty is None:
