@@ -12,12 +12,13 @@ from experiments.optimizers.stages import Setup
 from experiments.optimizers.training import Trainer
 
 Network = Literal["autoencoder", "cnn", "transformer", "wide_transformer", "resnet", "vit"]
+Raced = Literal[Network, "bigrams"]
 Compared = Literal["adam", "muon", "kfac"]
 Common = Annotated[Setup, tyro.conf.arg(name="")]
 SETUP, SETTING, NETWORKS = Setup(), Setting(), get_args(Network)
 
 
-def run(setup: Common = SETUP, problems: tuple[Network, ...] = NETWORKS, seeds: int = 3) -> None:
+def run(setup: Common = SETUP, problems: tuple[Raced, ...] = NETWORKS, seeds: int = 3) -> None:
     """Do `losses`, `seconds` and `report`."""
     losses(setup, problems, seeds=seeds)
     seconds(setup, problems)
@@ -26,7 +27,7 @@ def run(setup: Common = SETUP, problems: tuple[Network, ...] = NETWORKS, seeds: 
 
 def losses(
     setup: Common = SETUP,
-    problems: tuple[Network, ...] = NETWORKS,
+    problems: tuple[Raced, ...] = NETWORKS,
     optimizers: tuple[Compared, ...] = get_args(Compared),
     seeds: int = 3,
 ) -> None:
@@ -36,7 +37,7 @@ def losses(
             stages.complete(setup, problem, optimizer, seeds)
 
 
-def seconds(setup: Common = SETUP, problems: tuple[Network, ...] = NETWORKS) -> None:
+def seconds(setup: Common = SETUP, problems: tuple[Raced, ...] = NETWORKS) -> None:
     """Time the optimizers side by side, on an idle machine."""
     for problem in problems:
         stages.time_steps(setup, problem)

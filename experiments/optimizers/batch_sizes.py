@@ -16,7 +16,7 @@ import tyro
 from jax import Array
 
 import natgrad
-from experiments.common import RESULTS, write_record
+from experiments.common import RESULTS, read_record, write_record
 from experiments.optimizers import networks
 from experiments.optimizers.optimizers import warm_and_decay
 from natgrad.data.datasets import load_dataset
@@ -106,6 +106,8 @@ def table(runs: list[dict[str, Any]]) -> str:
 
     def cell(optimizer: str, size: int) -> str:
         own = [run for run in runs if (run["optimizer"], run["batch_size"]) == (optimizer, size)]
+        if not own:
+            return ""
         loss, accuracy = (np.mean([run[name] for run in own]) for name in ("test_loss", "test_accuracy"))
         return f"{loss:.3f}, {accuracy:.1%}"
 
@@ -118,17 +120,21 @@ def main(
     sizes: tuple[int, ...] = (32, 255, 256, 512, 1024),
     steps: int = 500,
     seeds: int = 3,
+    optimizers: tuple[str, ...] = OPTIMIZERS,
     fashion_mnist: Path | None = None,
     out: Path = RESULTS / "optimizers",
 ) -> None:
     """Write the record batch_sizes.json, and print its table.
 
     Args:
+        optimizers: Those to run. The others keep the rows that the record has for these sizes and steps.
         fashion_mnist: A folder of Fashion-MNIST's IDX files; without it they are downloaded.
         out: The folder of the record.
     """
-    splits, runs = pooled_splits(fashion_mnist), []
-    for optimizer in OPTIMIZERS:
+    splits, record = pooled_splits(fashion_mnist), read_record("batch_sizes", directory=out)
+    runs = record["runs"] if record and record["steps"] == steps else []
+    runs = [run for run in runs if run["optimizer"] not in optimizers and run["batch_size"] in sizes]
+    for optimizer in optimizers:
         for size in sizes:
             runs += runs_of(optimizer, size, steps, splits, seeds)
             print(optimizer, size, *(run["test_loss"] for run in runs[-seeds:]), flush=True)

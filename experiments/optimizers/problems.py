@@ -34,7 +34,7 @@ class Data:
 
 
 class Plan(NamedTuple):
-    """What differs between the runs of one compiled optimizer. The last two are Muon's."""
+    """What differs between the runs of one compiled optimizer. The last two are Muon's and SOAP's."""
 
     key: Array
     steps: Any
@@ -138,8 +138,24 @@ def transformer(full_size: bool, data: Data) -> Problem:
 
 def wide_transformer(full_size: bool, data: Data) -> Problem:
     size, length = (32, 256) if full_size else (16, 32)
-    init = partial(networks.init_transformer, width=256, depth=4)
+    return rotary(256, 4, size, length, data)
+
+
+def rotary(width: int, depth: int, size: int, length: int, data: Data) -> Problem:
+    init = partial(networks.init_transformer, width=width, depth=depth)
     return _text(networks.rotary_transformer, init, size, length, data)
+
+
+def bigrams(full_size: bool, data: Data) -> Problem:
+    """The next character from the last one alone. It checks the benchmark in seconds."""
+
+    def init(key: Array, vocabulary: int) -> Any:
+        return {
+            "table": jax.random.normal(key, (vocabulary, 4)),
+            "head": networks.init_layer(key, 4, vocabulary),
+        }
+
+    return _text(lambda params, x: networks.dense(params["head"], params["table"][x]), init, 4, 8, data)
 
 
 def _text(apply: Callable, init: Callable, size: int, length: int, data: Data) -> Problem:
@@ -159,7 +175,7 @@ def _text(apply: Callable, init: Callable, size: int, length: int, data: Data) -
     def windows(text: np.ndarray) -> Rows:
         starts = np.random.default_rng(0).permutation(np.arange(0, len(text) - length, length))
         window = text[starts[: HELD_OUT_CHARACTERS // length, None] + np.arange(length + 1)]
-        x, y = _stack(window[:, :-1], window[:, 1:], size)
+        x, y = _stack(window[:, :-1], window[:, 1:], min(size, len(window)))
         return x, y, np.ones(y.shape, np.float32)
 
     model = natgrad.Model(apply, Categorical())
@@ -222,7 +238,7 @@ def logistic(full_size: bool, data: Data) -> Problem:
 
 PROBLEMS = {
     build.__name__: build
-    for build in (autoencoder, cnn, transformer, wide_transformer, resnet, vit, poisson, logistic)
+    for build in (autoencoder, cnn, transformer, wide_transformer, resnet, vit, bigrams, poisson, logistic)
 }
 
 

@@ -50,10 +50,8 @@ CPU = {
         100,
         timed_steps=48,
     ),
-    "resnet": Protocol("ResNet (held out)", 200, (50, 100, 200), Setting(0.016), Setting(0.04, 0.8, 0.04)),
-    "vit": Protocol(
-        "Vision transformer (held out)", 200, (50, 100, 200), Setting(0.004), Setting(0.02, 0.8, 0.02)
-    ),
+    "resnet": Protocol("ResNet", 200, (50, 100, 200), Setting(0.016), Setting(0.04, 0.8, 0.04)),
+    "vit": Protocol("Vision transformer", 200, (50, 100, 200), Setting(0.004), Setting(0.02, 0.8, 0.02)),
 }
 GPU = {
     name: protocol._replace(steps=1000, budgets=(250, 500, 1000), trial_steps=None, timed_steps=448)
@@ -62,6 +60,9 @@ GPU = {
     "autoencoder": CPU["autoencoder"]._replace(
         steps=500, budgets=(250, 500, 1000, 2000), targets=(1.5, 3), trial_steps=2000, goal=1.8
     )
+}
+TINY = {
+    "bigrams": Protocol("Bigrams", 100, (50, 100), Setting(0.25), Setting(0.25, 0.9, 0.25), timed_steps=16)
 }
 
 # Runs outside the race: the problem, the optimizer, its steps, and the setting that a search found for it.

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from experiments.common import RESULTS, read_record, write_record
 from experiments.optimizers.optimizers import Setting
 from experiments.optimizers.problems import Data
-from experiments.optimizers.protocol import CPU, GPU, OTHERS, Protocol
+from experiments.optimizers.protocol import CPU, GPU, OTHERS, TINY, Protocol
 from experiments.optimizers.records import Run, add_run, read_runs
 from experiments.optimizers.training import Trainer
 from experiments.optimizers.tuning import search
@@ -26,8 +26,8 @@ OTHER_RATES = (0.5, 2.0)  # at which kfac must still train
 class Setup:
     """The size, the data, and where the records are."""
 
-    size: Literal["cpu", "gpu"] = "cpu"
-    """The size of the problems. JAX chooses the device."""
+    size: Literal["cpu", "gpu", "tiny"] = "cpu"
+    """The size of the problems. JAX chooses the device. The tiny size has only the problem `bigrams`."""
     data: Data = field(default_factory=Data)
     out: Path = RESULTS / "optimizers"
     """The folder of the records and figures."""
@@ -40,7 +40,14 @@ class Setup:
 
     @property
     def protocols(self) -> dict[str, Protocol]:
-        return CPU if self.size == "cpu" else GPU
+        return {"cpu": CPU, "gpu": GPU, "tiny": TINY}[self.size]
+
+    def protocol(self, problem: str) -> Protocol:
+        if problem not in self.protocols:
+            raise ValueError(
+                f"The size {self.size} has no {problem}: give --problems of {list(self.protocols)}."
+            )
+        return self.protocols[problem]
 
     @property
     def runs(self) -> Path:
@@ -70,7 +77,7 @@ def tuned(protocol: Protocol, problem: str, optimizer: str, figures: Callable[[R
 
 def complete(setup: Setup, problem: str, optimizer: str, seeds: int) -> None:
     """Do the trials and runs of one optimizer on one problem that the record lacks."""
-    protocol = setup.protocols[problem]
+    protocol = setup.protocol(problem)
     trainer = functools.cache(lambda: setup.trainer(problem, optimizer))
 
     def figures(run: Run) -> dict[str, Any]:
@@ -99,7 +106,7 @@ def time_steps(setup: Setup, problem: str, optimizers: Sequence[str] = OPTIMIZER
     Each step at which kfac refreshes its factors is a turn of its own, and the steps between two of them are
     another. A step's time is the median over the latter, and a refresh's is what the former take beyond it.
     """
-    protocol, runs = setup.protocols[problem], read_runs(setup.runs)
+    protocol, runs = setup.protocol(problem), read_runs(setup.runs)
     refreshes = estimating_steps(protocol.timed_steps + 1)
     stops = sorted({*refreshes, *(step + 1 for step in refreshes)})
     trainers, turns = {}, []

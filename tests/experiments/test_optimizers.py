@@ -7,7 +7,6 @@ import pytest
 from experiments.optimizers import __main__ as commands
 from experiments.optimizers import networks, optimizers, problems, records, stages, tables, tuning
 from experiments.optimizers.optimizers import Setting
-from experiments.optimizers.protocol import Protocol
 
 
 @pytest.mark.parametrize("guess", [0.01, 0.16, 5.12])
@@ -75,6 +74,10 @@ def test_the_time_to_a_loss_is_exact_for_a_power_law_and_bounded_outside_the_bud
     assert tables.time_to(ladder, 0.5) == (64, math.inf)
 
 
+def test_a_run_pays_for_its_steps_and_for_each_refresh():
+    assert stages.run_seconds({"step": 1.0, "refresh": 100.0}, 17) == 17 + 600  # at 0, 1, 2, 4, 8 and 16
+
+
 def test_a_budget_with_a_diverged_seed_reaches_no_loss():
     assert tables.time_to([tables.Group(1, 1, np.array([0.1, np.nan]), [])], 1.0) == (1, math.inf)
 
@@ -93,31 +96,17 @@ def test_natural_gradient_reaches_the_optimum_that_newton_gives(tmp_path, monkey
 @pytest.mark.slow
 @pytest.mark.float32
 @pytest.mark.free_promotion
-def test_the_benchmark_resumes_and_reports(tmp_path, monkeypatch, capsys):
-    def tiny(full_size, data):
-        def init(key, vocabulary):
-            return {
-                "table": jax.random.normal(key, (vocabulary, 4)),
-                "head": networks.init_layer(key, 4, vocabulary),
-            }
-
-        return problems._text(lambda p, x: networks.dense(p["head"], p["table"][x]), init, 4, 8, data)
-
+def test_the_benchmark_resumes_and_reports(tmp_path, capsys):
     (tmp_path / "text").write_text("a rose is a rose; " * 400)
-    protocol = Protocol(
-        "Bigrams", 100, (50, 100), Setting(0.25), Setting(0.25, 0.9, 0.25), (1, 1), timed_steps=16
-    )
-    monkeypatch.setitem(problems.PROBLEMS, "transformer", tiny)
-    monkeypatch.setitem(stages.CPU, "transformer", protocol)
-    setup = stages.Setup(data=problems.Data(text=tmp_path / "text"), out=tmp_path)
-    commands.run(setup, ("transformer",), seeds=2)
+    setup = stages.Setup("tiny", problems.Data(text=tmp_path / "text"), tmp_path)
+    commands.run(setup, ("bigrams",), seeds=2)
     assert "| Bigrams" in capsys.readouterr().out
-    assert (tmp_path / "cpu.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "tiny.png").read_bytes().startswith(b"\x89PNG")
     (result,) = tables.comparisons(setup)
     assert all((ladder[-1].values < math.log(8) / 2).all() for ladder in result.ladders.values())
 
     whole = records.read_runs(setup.runs)
     setup.runs.write_text("".join(setup.runs.read_text().splitlines(keepends=True)[:-1]))
-    commands.losses(setup, ("transformer",), seeds=2)
+    commands.losses(setup, ("bigrams",), seeds=2)
     assert len(capsys.readouterr().out.splitlines()) == 1
     assert records.read_runs(setup.runs) == whole
