@@ -149,7 +149,7 @@ class Bench:
         seen = collections.deque([(1.0, gain)], maxlen=2)
         if gain < 0.85 * aim:
             return None
-        scale = 0.75 if gain > aim else 1.15
+        scale = 0.75
         for _ in range(4):
             seen.append((scale, self.gain(task, self.merged(adapter, scale))))
             if abs(seen[-1][1] / aim - 1) < _CLOSE:

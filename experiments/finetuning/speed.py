@@ -1,7 +1,8 @@
 """The time and memory of a step: plain LoRA, natgrad's, and peft's. Each has a process of its own."""
 
-import itertools
+import contextlib
 import multiprocessing
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ from natgrad.finetuning.problem import KeptRows, TuningProblem
 from natgrad.finetuning.rows import Rows
 from natgrad.finetuning.training import Training
 from natgrad.pretrained.peft import kernel_paths
+
+_RUN: list[Iterator[Any]] = []  # that of this process
 
 
 def _rows(count: int, length: int) -> natgrad.Batch:
@@ -36,7 +39,8 @@ def _our_steps(method: str, name: str, tokens: int, length: int) -> Iterator[Any
         Rows.of(lm.model, [_rows(4, length)], "keep")
     )  # so few that they repeat, and are checked
     training = Training(problem, train, [kept], problem.fisher(kept.replayed), max_kl=0.02, **options)
-    return map(jax.block_until_ready, training.run(training.start))
+    # Every fifth step also checks the KL, so starting with one of those compiles everything.
+    return map(jax.block_until_ready, training.run(training.start._replace(step=4)))
 
 
 def _peft_steps(name: str, tokens: int, length: int) -> Iterator[None]:
@@ -58,12 +62,19 @@ def _peft_steps(name: str, tokens: int, length: int) -> Iterator[None]:
         yield
 
 
-def measure(method: str, name: str, tokens: int, length: int, steps: int) -> dict[str, Any]:
-    """The seconds of each step after the first, and the process's peak memory, set-up included."""
-    run = _peft_steps(name, tokens, length) if method == "peft" else _our_steps(method, name, tokens, length)
+def _begin(method: str, name: str, tokens: int, length: int) -> None:
+    """Set this process's run up, and take a first step, which compiles."""
+    _RUN.append(
+        _peft_steps(name, tokens, length) if method == "peft" else _our_steps(method, name, tokens, length)
+    )
+    next(_RUN[0])
+
+
+def _timed_step() -> float:
     clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
-    times = [clock() for _ in itertools.islice(run, steps + 1)]
-    return {"seconds": np.diff(times).tolist(), "memory": peak_memory()}
+    start = clock()
+    next(_RUN[0])
+    return clock() - start
 
 
 def main(
@@ -74,14 +85,29 @@ def main(
     steps: int = 5,
     out: Path = RESULTS / "finetuning",
 ) -> None:
-    """Add each of `methods` on `model` to the record. A CPU's seconds are those of all threads."""
-    runs = (read_record("speed", directory=out) or {}).get("runs", {})
-    for method in methods:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            result = pool.apply(measure, (method, model, tokens, length, steps))
-        runs.setdefault(Path(model).name, {})[method] = result | {"tokens": tokens, "length": length}
-        write_record("speed", {"runs": runs}, directory=out, packages=("torch", "transformers", "peft"))
-        print(method, result, flush=True)
+    """Add `methods` on `model` to the record. A CPU's seconds are those of all threads.
+
+    The methods take their steps in turn, so that a machine whose speed drifts treats them alike. The memory is
+    each process's peak, set-up included.
+    """
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share a GPU
+    with contextlib.ExitStack() as stack:
+        pools = {x: stack.enter_context(multiprocessing.get_context("spawn").Pool(1)) for x in methods}
+        for method, pool in pools.items():
+            pool.apply(_begin, (method, model, tokens, length))
+        seconds = np.array([[pool.apply(_timed_step) for pool in pools.values()] for _ in range(steps)])
+        found = {
+            method: {
+                "seconds": own.tolist(),
+                "memory": pool.apply(peak_memory),
+                "tokens": tokens,
+                "length": length,
+            }
+            for (method, pool), own in zip(pools.items(), seconds.T, strict=True)
+        }
+    runs = (read_record("speed", directory=out) or {}).get("runs", {}) | {Path(model).name: found}
+    write_record("speed", {"runs": runs}, directory=out, packages=("torch", "transformers", "peft"))
+    print(found)
 
 
 if __name__ == "__main__":

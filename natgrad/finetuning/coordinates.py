@@ -31,7 +31,10 @@ from natgrad.operators.space import Space
 Change = LoRA | FullChange
 Point = dict[str, Any]  # z, which has the form of an adapter
 
-_DAMPING = (0.02, 0.2)  # α and γ, in mean eigenvalues. G is the noisier estimate
+# α and γ, in mean eigenvalues, as a least value and a multiple of the share of the trace that the sketch
+# leaves out. A spectrum with a long tail, as in a language model, has no flat directions but only rare ones.
+# An adapter that favours those learns its rows by heart. G is the noisier estimate.
+_DAMPING = ((0.02, 2.0), (0.2, 6.0))
 _RANDOM_SHARE = 0.15  # of the KL that is allowed, which a random z with entries of size 1 uses
 
 
@@ -48,11 +51,12 @@ class FactorRoot:
 
 @jax.jit
 @precise
-def _inverse_root(factor: SketchedFactor, damping: float) -> FactorRoot:
+def _inverse_root(factor: SketchedFactor, damping: tuple[float, float]) -> FactorRoot:
     """For M = R·Rᵀ + D, scaled to a mean eigenvalue of 1. With C = D^(−½)·R, S = D^(−½)·(I + C·Cᵀ)^(−½)."""
     mean = factor.diagonal.mean(1, keepdims=True)
     mean = jnp.where(mean > 0, mean, 1)
-    scale = jax.lax.rsqrt(jnp.maximum(factor.diagonal - (factor.root**2).sum(2), 0) / mean + damping)
+    rest = jnp.maximum(factor.diagonal - (factor.root**2).sum(2), 0) / mean
+    scale = jax.lax.rsqrt(rest + damping[0] + damping[1] * rest.mean(1, keepdims=True))
     c = (scale * jax.lax.rsqrt(mean))[..., None] * factor.root
     values, vectors = eigen(c.mT @ c)
     roots = jnp.sqrt(1 + values)
