@@ -87,7 +87,7 @@ def main(
 ) -> None:
     """Add `methods` on `model` to the record. A CPU's seconds are those of all threads.
 
-    The methods take their steps in turn, so that a machine whose speed drifts treats them alike. The memory is
+    The methods take their steps in turn, so that a machine whose speed drifts treats them alike. Memory is
     each process's peak, set-up included.
     """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share a GPU

@@ -34,7 +34,7 @@ Point = dict[str, Any]  # z, which has the form of an adapter
 # α and γ, in mean eigenvalues, as a least value and a multiple of the share of the trace that the sketch
 # leaves out. A spectrum with a long tail, as in a language model, has no flat directions but only rare ones.
 # An adapter that favours those learns its rows by heart. G is the noisier estimate.
-_DAMPING = ((0.02, 2.0), (0.2, 6.0))
+_DAMPING = ((0.02, 1.0), (0.2, 3.0))
 _RANDOM_SHARE = 0.15  # of the KL that is allowed, which a random z with entries of size 1 uses
 
 
