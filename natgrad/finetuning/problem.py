@@ -27,7 +27,7 @@ _FEWEST_HELD_OUT = 2
 # Amounts of data, in positions: the tokens of a text, the patches of an image, or the rows of a table.
 _STEP, _STEP_ROWS = 2048, (8, 128)
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1024, 4096
-_FISHER, _MEASURED, _HELD_OUT = 2**14, 2**14, 2**12
+_FISHER, _MEASURED, _HELD_OUT = 2**13, 2**14, 2**12
 _FEWEST_FOR_A_MEAN = 32  # rows, however many positions they have
 
 _COUPLED = (
