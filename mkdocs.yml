@@ -16,7 +16,7 @@ nav:
       - docs/backbones.md
       - docs/reports.md
       - docs/strategies.md
-  - Solve to many digits: [docs/optimizer.md]
+  - Solve to many digits: [docs/pde.md, docs/optimizer.md]
   - Train: [docs/kfac.md, docs/integrations.md]
   - Estimate a Fisher: [docs/fisher.md, docs/objectives.md, docs/operators.md, docs/models.md, docs/devices.md]
   - Quantify: [docs/inference.md, docs/laplace.md, docs/calibration.md, docs/influence.md]
@@ -26,6 +26,7 @@ nav:
       - results/fisher/README.md
       - results/optimizers/README.md
       - docs/benchmarks-optimizer.md
+      - results/pde/README.md
       - results/continual/README.md
       - results/inference/README.md
   - Reference:

@@ -32,6 +32,28 @@ def equation(params: Any, x: Array) -> Array:
     return -jax.grad(jax.grad(u, 1), 1)(params, x) + params["k"] * u(params, x) ** 3
 
 
+def ideal_fit(places: np.ndarray, noise: np.ndarray) -> tuple[float, float]:
+    """k and its standard error with no network: the noise's regression on ∂u/∂k, by finite differences."""
+    grid, spacing = np.linspace(0, 1, 401, retstep=True)
+    solution, ones = np.sin(np.pi * grid[1:-1]), np.ones(len(grid) - 2) / spacing**2
+    bands = np.stack([-ones, 2 * ones + 3 * TRUTH * solution**2, -ones])
+    slopes = np.interp(places, grid, np.pad(scipy.linalg.solve_banded((1, 1), bands, -(solution**3)), 1))
+    shift = slopes @ noise / (slopes @ slopes)
+    variance = np.sum((noise - shift * slopes) ** 2) / (len(noise) - 1)
+    return TRUTH + shift, np.sqrt(variance / (slopes @ slopes))
+
+
+def figures(estimates: np.ndarray, errors: np.ndarray) -> dict[str, Any]:
+    distances = np.abs(estimates - TRUTH) / errors
+    return {
+        "coverage": {
+            str(level): np.mean(distances <= scipy.stats.norm.ppf((1 + level) / 2)) for level in LEVELS
+        },
+        "median_miss": np.median(np.abs(estimates - TRUTH)),
+        "median_standard_error": np.median(errors),
+    }
+
+
 def coverage(fits: int, out: Path) -> dict[str, Any]:
     """Write the record inverse.json. Each fit has its own noise, places of observation and first weights."""
     terms = {"inside": (equation, Gaussian()), "edge": (u, Gaussian(0.1)), "data": (u, Gaussian())}
@@ -55,29 +77,15 @@ def coverage(fits: int, out: Path) -> dict[str, Any]:
     source = np.pi**2 * np.sin(np.pi * x) + TRUTH * np.sin(np.pi * x) ** 3
     with jax.enable_x64(True):
         for _ in range(fits):
-            places = rng.random(OBSERVATIONS)
-            observed = np.sin(np.pi * places) + NOISE * rng.normal(size=OBSERVATIONS)
+            places, noise = rng.random(OBSERVATIONS), NOISE * rng.normal(size=OBSERVATIONS)
+            observed = np.sin(np.pi * places) + noise
             batch = {"inside": (x, source), "edge": (x[[0, -1]], np.zeros(2)), "data": (places, observed)}
             params = fitted({"network": rng.normal(size=(3, WIDTH)), "k": np.zeros(())}, batch)
             error = natgrad.standard_errors(model, params, batch)["k"]
-            results.append([params["k"], error, residuals(params, batch)["data"]])
+            results.append([params["k"], error, residuals(params, batch)["data"], *ideal_fit(places, noise)])
 
-    estimates, errors, misfits = np.array(results).T
-    found = misfits < STUCK * NOISE
-    covered = {
-        str(level): np.abs(estimates - TRUTH) <= scipy.stats.norm.ppf((1 + level) / 2) * errors
-        for level in LEVELS
-    }
-    record = {
-        "fits": fits,
-        "coverage": {level: own.mean() for level, own in covered.items()},
-        "stuck": (~found).sum(),
-        "others": {
-            "coverage": {level: own[found].mean() for level, own in covered.items()},
-            "mean_estimate": estimates[found].mean(),
-            "spread_of_estimates": estimates[found].std(),
-            "median_standard_error": np.median(errors[found]),
-        },
-    }
+    estimates, errors, misfits, *ideal = np.array(results).T
+    stuck = np.sum(misfits > STUCK * NOISE)
+    record = {"fits": fits, "stuck": stuck, "natgrad": figures(estimates, errors), "ideal": figures(*ideal)}
     write_record("inverse", record, directory=out)
     return record

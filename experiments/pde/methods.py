@@ -111,7 +111,7 @@ def loop(problem: Problem) -> Method:
 
 
 def optimistix(problem: Problem) -> Method:
-    """Its `LevenbergMarquardt`, with Cholesky for the default QR, which is several times slower."""
+    """Its `LevenbergMarquardt`, with Cholesky as in the loop. It does not know that the rows are separate."""
     import equinox  # these three are needed for no other method
     import lineax
     import optimistix as optx

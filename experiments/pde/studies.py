@@ -1,4 +1,4 @@
-"""natgrad alone: long runs, float32, new points at each step, a term that is scaled, and large problems."""
+"""natgrad alone: long runs, float32, new points at each step, a scaled term, and no balance."""
 
 import dataclasses
 from pathlib import Path
@@ -25,8 +25,8 @@ class Study(NamedTuple):
 
 
 STUDIES = {
-    "burgers_long": Study("burgers", 600, hidden=(28,) * 4, points=5000, target=3e-7),
-    "allen_cahn_long": Study("allen_cahn", 600, points=4000, target=1e-5),
+    "burgers_long": Study("burgers", 330, hidden=(28,) * 4, points=5000, target=3e-7),
+    "allen_cahn_long": Study("allen_cahn", 180, target=1e-5),
     "float32": Study("kovasznay", 30, float64=False),
     "every_step": Study("kovasznay", 30, period=1),
     "scaled": Study("kovasznay", 30, scale=1e6),

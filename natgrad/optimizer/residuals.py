@@ -62,7 +62,7 @@ class Residuals:
             self.start, self.trace = self._joined(start), traces @ scales**2
             self.gradient = self.equations.pull(self.start)
             # Residuals often cancel inside the model. Their error is then like that of rounding θ.
-            inside, outside = self.equations.push(self.reduced(signs * self.params)), self._joined(targets)
+            inside, outside = self.equations.push(self.reduced(self.params * signs)), self._joined(targets)
             squares = inside @ inside + outside @ outside + self.start @ self.start
             self.rounding = max(part.examples.eps for part in parts) * jnp.sqrt(squares)
 
