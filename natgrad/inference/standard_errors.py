@@ -5,10 +5,11 @@ noise. So with the variance vᵢ in each row of term i, the covariance is the sa
 
     V·S⁻¹·(Σᵢ vᵢ·UᵢᵀUᵢ)·S⁻¹·Vᵀ.
 
-vᵢ is estimated from the term's own residuals. An equation's is next to zero, so it adds no noise.
+vᵢ is estimated from the term's own residuals, for each of its outputs apart. An equation's is next to zero.
 """
 
 import functools
+import warnings
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ from natgrad.estimation.closures import retraced
 from natgrad.estimation.in_step import BatchFisher
 from natgrad.estimation.root import Sketch, residuals_of, root_of
 from natgrad.memory import require_room
-from natgrad.model import Data, Objective, as_data, is_least_squares, parts_of
+from natgrad.model import Batch, Data, Objective, as_data, is_least_squares, parts_of, zero_masked
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Space, working_dtype
 
@@ -31,6 +32,11 @@ _RANK_DIGITS = (
 )
 _UNDETERMINED = 1e-4  # the squared part of a parameter in R's null space, from which the data do not fix it
 _LEAST_FREEDOM = 0.5  # residual degrees of freedom, below which a term's noise cannot be seen
+_UNFINISHED = 0.5  # the share of |r|² that a linear step must not be able to remove
+_NO_MINIMUM = (
+    "params seem not to minimise model.loss on this batch, so the standard errors may be far off. Fit for "
+    "longer, on these points and without balance=True."
+)
 
 
 def standard_errors(model: Objective, params: PyTree, batch: Data) -> PyTree:
@@ -67,15 +73,20 @@ def standard_errors(model: Objective, params: PyTree, batch: Data) -> PyTree:
     left, singular, right = left[:, kept], singular[kept], right[kept]
 
     variances, blocks = np.zeros(space.size), np.split(left, np.cumsum([len(r) for r in residuals])[:-1])
-    gains = [(block / singular) @ right for block in blocks]  # how each row's noise moves each parameter
-    for i, (part, r, gain) in enumerate(zip(parts, residuals, gains, strict=True)):
-        freedom = _observations(part.batch) - np.sum(blocks[i] ** 2)
-        variances += np.sum(gain**2, 0) * (r.astype(float) @ r) / max(freedom, _LEAST_FREEDOM)
-    if sum(_observations(part.batch) for part in parts) - len(singular) < _LEAST_FREEDOM:
+    for part, r, block in zip(parts, residuals, blocks, strict=True):
+        counts = _observations(part.batch)
+        r, block = r.astype(float).reshape(-1, len(counts)), block.reshape(-1, len(counts), len(singular))
+        noise = np.sum(r**2, 0) / np.maximum(counts - np.sum(block**2, (0, 2)), _LEAST_FREEDOM)
+        gains = (block / singular) @ right  # how the noise of each residual moves each parameter
+        variances += noise @ np.sum(gains**2, 0)
+    if sum(_observations(part.batch).sum() for part in parts) - len(singular) < _LEAST_FREEDOM:
         raise ValueError(
             "The model can fit every row exactly, so the residuals do not show the noise. Use more points, "
             "or fewer parameters."
         )
+    r = np.concatenate(residuals).astype(float)
+    if np.sum((r @ left) ** 2) > _UNFINISHED * (r @ r):
+        warnings.warn(_NO_MINIMUM, RuntimeWarning, stacklevel=2)
     errors = np.where(1 - np.sum(right**2, 0) > _UNDETERMINED, np.inf, np.sqrt(variances) / lengths)
     leaves = zip(
         space.unravel(jnp.asarray(errors, working_dtype(params))), jax.tree.leaves(params), strict=True
@@ -92,8 +103,7 @@ def _linearised(model: Objective, params: PyTree, data: Any) -> tuple[Array, lis
     return root.matrix, list(map(residuals_of, parts, root.outputs))
 
 
-def _observations(batch: Any) -> int:
-    """The targets that have weight."""
-    if batch.weights is None:
-        return batch.targets.size
-    return int(np.count_nonzero(batch.weights)) * batch.targets.size // batch.weights.size
+def _observations(batch: Batch) -> np.ndarray:
+    """For each output of a row, the rows in which it has weight."""
+    counted = zero_masked(jnp.ones(batch.targets.shape, int), batch.weights)
+    return np.asarray(counted).sum(0).ravel()

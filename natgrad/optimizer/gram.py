@@ -28,6 +28,11 @@ def affordable_columns(rows: int) -> int:
     return min(by_cost, max(_MAX_ENTRIES // rows, _LEAST_COLUMNS))
 
 
+def has_room(rows: int, parameters: int) -> bool:
+    """Whether even the narrowest A keeps within the limit of memory."""
+    return rows * min(parameters, _LEAST_COLUMNS) <= _MAX_ENTRIES
+
+
 def affordable_sketch(free: Array, rows: int, step: Array) -> Sketch:
     """The widest Ω, with new signs at each step. `free` is 0 for a frozen parameter, and otherwise 1."""
     if (width := affordable_columns(rows)) >= len(free):
@@ -63,6 +68,10 @@ class NormalEquations:
     def pull(self, r: Array) -> Array:
         """Aᵀr."""
         return (self._scales * r) @ self._matrix
+
+    def column_squares(self) -> Array:
+        """The diagonal of AᵀA."""
+        return self._scales**2 @ self._matrix**2 if self._in_samples else self.gram.diagonal()
 
     def point(self, z: Array, e: Array, damping: Array) -> Array:
         """x."""

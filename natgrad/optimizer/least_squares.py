@@ -22,7 +22,7 @@ from jax.scipy.linalg import cho_factor, cho_solve
 
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import ravel
-from natgrad.optimizer import step_size
+from natgrad.optimizer import gram, step_size
 from natgrad.optimizer.damping import MAX_RATIO
 from natgrad.optimizer.problem import Problem
 from natgrad.optimizer.residuals import Residuals, in_float64
@@ -38,7 +38,7 @@ _MAX_JACOBIAN = 2**33  # entries that are computed. Past this, conjugate gradien
 
 
 def is_affordable(rows: int, parameters: int) -> bool:
-    return rows * parameters <= _MAX_JACOBIAN
+    return rows * parameters <= _MAX_JACOBIAN and gram.has_room(rows, parameters)
 
 
 class LeastSquaresState(NamedTuple):
@@ -201,7 +201,8 @@ def _other_terms(
         given, last = residuals.reduced(ravel(problem.grads)), residuals.reduced(state.previous)
         _, multiple = step_size.alignment(given @ given, given @ own, own @ own)
         slope = given / multiple - own
-        is_rounding = slope @ slope <= residuals.trace * (_ROUNDING_MARGIN * residuals.rounding) ** 2
+        margins = residuals.equations.column_squares() * (_ROUNDING_MARGIN * residuals.rounding) ** 2
+        slope = jnp.where(slope**2 <= margins, 0, slope)  # what differs by rounding is no term
         last /= residuals.sketch.folds  # the coordinates of the last step's projection
         secant = (slope @ last - state.other_slope.astype(dtype)) / (last @ last)
         curvature = jnp.maximum(jnp.nan_to_num(secant, posinf=0), state.other_curvature.astype(dtype) / 2)
@@ -209,7 +210,7 @@ def _other_terms(
             steep, moved, size = (jnp.sqrt(v @ v).astype(dtype) for v in (slope, last, residuals.params))
             length = step_size.length_without_fisher(steep, moved, slope @ last, size)
             curvature = jnp.where(problem.fisher.has_weight, curvature, steep / length)
-        slope, curvature = jnp.where(is_rounding, 0, slope), jnp.where(is_rounding, 0, curvature)
+        curvature = jnp.where(slope @ slope > 0, curvature, 0)
     unknown = _OtherTerm(slope, curvature)
     if problem.given.weight_decay is None:
         return unknown, unknown

@@ -16,6 +16,9 @@ from natgrad.operators.space import ravel
 from natgrad.optimizer import gram
 from natgrad.optimizer.problem import Problem
 
+# As a share of the largest. Such a part holds whatever the parameters, but for float64's rounding.
+_NEGLIGIBLE_TRACE = 1e-27
+
 
 @contextlib.contextmanager
 def in_float64() -> Iterator[Any]:
@@ -56,7 +59,8 @@ class Residuals:
 
         with in_float64() as self.dtype:
             traces = root.traces.astype(self.dtype)
-            scales = jnp.where(traces > 0, traces, 1) ** -0.5 if balance else jnp.ones_like(traces)
+            counts = traces > _NEGLIGIBLE_TRACE * traces.max()
+            scales = jnp.where(counts, traces, jnp.inf) ** -0.5 if balance else jnp.ones_like(traces)
             self._scales = scales[np.repeat(np.arange(len(parts), dtype=np.int32), sizes)]
             self.equations = gram.NormalEquations(root.matrix.astype(self.dtype), self._scales)
             self.start, self.trace = self._joined(start), traces @ scales**2

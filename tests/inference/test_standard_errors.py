@@ -62,3 +62,12 @@ def test_the_residual_shows_what_the_loss_hides():
     assert model.rms_residual(w, batch) == pytest.approx(expected, rel=1e-12, abs=0)
     with pytest.raises(ValueError, match="read `loss`"):
         Model(LINEAR.apply, Categorical()).rms_residual(w, (x[:1], np.zeros(1, int)))
+
+
+def test_each_output_has_its_own_noise_and_a_point_that_is_no_minimum_warns():
+    y = np.random.default_rng(0).normal(size=(20, 2)) * np.array([0.01, 1])
+    batch = np.ones((20, 1)), y
+    errors = natgrad.standard_errors(LINEAR, y.mean(0, keepdims=True), batch)
+    np.testing.assert_allclose(errors[0], y.std(0, ddof=1) / 20**0.5)
+    with pytest.warns(RuntimeWarning, match="not to minimise"):
+        natgrad.standard_errors(LINEAR, np.full((1, 2), 5.0), batch)

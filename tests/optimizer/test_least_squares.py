@@ -243,3 +243,21 @@ def test_parameters_in_units_a_million_apart_are_fitted_in_float32():
     batch = Batch(x, np.float32(240 * -np.expm1(-5e-4 * np.float64(x))))
     b = train(model, dense(model, batch), jnp.array([500, 1e-4]), batch, 40)[0]
     np.testing.assert_allclose(b, [240, 5e-4], rtol=1e-4)
+
+
+@slow
+@pytest.mark.float32
+def test_a_steep_parameter_does_not_hide_another_term_on_the_rest():
+    x = regression(200, 2, "float32").inputs * np.float32([1000, 1])
+    batch = Batch(x, x.sum(1))
+    tx = optax.chain(optax.add_decayed_weights(0.5), dense(LINEAR, batch))
+    x, y = np.float64(x), np.float64(batch.targets)
+    expected = np.linalg.solve(x.T @ x / 200 + 0.5 * np.eye(2), x.T @ y / 200)
+    np.testing.assert_allclose(train(LINEAR, tx, jnp.zeros(2), batch, 200)[0], expected, atol=0.01)
+
+
+@slow
+def test_balance_makes_no_constraint_of_a_term_that_holds_but_for_rounding():
+    model = Composite({"fit": LINEAR, "idle": LINEAR})
+    batch = {"fit": Batch(np.eye(2), np.ones(2)), "idle": Batch(np.full((1, 2), np.sin(np.pi)), np.zeros(1))}
+    np.testing.assert_allclose(train(model, dense(model, batch, balance=True), jnp.zeros(2), batch, 10)[0], 1)
