@@ -61,11 +61,11 @@ def test_an_equation_is_solved_to_nine_digits(rows):
 
 
 @slow
-def test_small_batches_that_change_at_each_step_still_give_four_digits():
+def test_small_batches_that_change_at_each_step_still_give_six_digits():
     def batches(step):
-        return points(jax.random.uniform(jax.random.key(step), (8,)))
+        return points(jax.random.uniform(jax.random.key(step), (16,)))
 
-    assert solved(poisson(), batches, 200) < 1e-4
+    assert solved(poisson(), batches, 200) < 1e-6
 
 
 @slow
