@@ -25,7 +25,7 @@ class Study(NamedTuple):
 
 
 STUDIES = {
-    "burgers_long": Study("burgers", 240, hidden=(28,) * 4, points=5000, target=3e-7),
+    "burgers_long": Study("burgers", 330, hidden=(28,) * 4, points=5000, target=3e-7),
     "allen_cahn_long": Study("allen_cahn", 180, target=1e-5),
     "float32": Study("kovasznay", 30, float64=False),
     "every_step": Study("kovasznay", 30, period=1),
