@@ -44,9 +44,9 @@ def tuned():
 
 
 def test_the_result_is_measured_and_its_adapter_gives_its_weights(tuned):
-    assert tuned.kl == pytest.approx(true_kl(tuned.params), abs=3 * tuned.kl_error)
+    assert tuned.kl == pytest.approx(float(true_kl(tuned.params)), abs=3 * tuned.kl_error)
     assert 0 < tuned.kl_error < tuned.kl / 10
-    assert tuned.loss_before - tuned.loss == pytest.approx(gain(tuned.params), rel=0.3)
+    assert tuned.loss_before - tuned.loss == pytest.approx(float(gain(tuned.params)), rel=0.3)
     np.testing.assert_allclose(WEIGHT + tuned.adapter[""]["a"] @ tuned.adapter[""]["b"], tuned.params)
 
 
