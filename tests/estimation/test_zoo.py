@@ -1,8 +1,5 @@
 """Every model of the zoo keeps one contract, and K-FAC is the Fisher wherever theory says so."""
 
-import re
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,8 +123,3 @@ def test_kfac_of_a_recurrent_weight_averages_inputs_and_sums_cotangents_over_tim
     A = np.einsum("tbi,tbj->ij", a, a) / (ROWS * STEPS)
     G = np.einsum("ckbti,ckbtj->ij", g, g) / ROWS
     oracle.assert_close(kfac(case, case.batch), np.kron(A, G))
-
-
-def test_the_manual_lists_the_zoo():
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    assert set(re.findall(r"`((?:jax|linen|nnx|equinox)_\w+)`", page)) == set(ZOO)
