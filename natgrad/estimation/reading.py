@@ -105,6 +105,11 @@ class _Reader:
         return items
 
 
+def is_stream(data: Any) -> bool:
+    """Whether `data` holds batches, and is not one itself."""
+    return isinstance(data, Iterable) and not isinstance(data, tuple | np.ndarray | jax.Array | Mapping)
+
+
 def retraced_batches(
     model: Objective, params: PyTree, data: Any, models: dict[tuple, Objective] | None = None
 ) -> Iterator[tuple[Objective, Any]]:
@@ -113,7 +118,7 @@ def retraced_batches(
     That takes one trace for each shape, which `models` can keep for a second reading. A loader runs the
     user's code between batches, so one more trace at its end checks that the model has stayed the same.
     """
-    one = isinstance(data, tuple | np.ndarray | jax.Array | Mapping) or not isinstance(data, Iterable)
+    one = not is_stream(data)
     models, count = {} if models is None else models, 0
     for count, item in enumerate([data] if one else data, 1):
         if isinstance(item, np.ndarray | jax.Array) and not one:

@@ -110,7 +110,7 @@ class LoRA:
         fisher.space.require(
             Space.of(self.params), "Take the Fisher of the model itself, not of `lora.model`."
         )
-        blocks = {_without_bias(block).key: i for i, block in enumerate(getattr(fisher, "blocks", ()))}
+        blocks = {block.without_bias().key: i for i, block in enumerate(getattr(fisher, "blocks", ()))}
         if not isinstance(fisher, Kronecker) or any(m.key not in blocks for m in self.matrices.values()):
             return jax.tree_util.Partial(_of_merged, self, term)
         factors = {}
@@ -152,14 +152,10 @@ def matrices_of(model: Objective, params: PyTree, batch: Data) -> dict[str, Matr
             block, sites = layers[0].matrix, [site for layer in layers for site in layer.sites]
             is_table, positions = any(x.kind == "lookup" for x in sites), max(x.positions for x in sites)
             if len(block.shape) > 1:
-                matrices[paths[block.weight]] = Matrix(_without_bias(block), is_table, positions)
+                matrices[paths[block.weight]] = Matrix(block.without_bias(), is_table, positions)
 
     jax.eval_shape(look, params, shapes_of(as_data(model, batch)))
     return matrices
-
-
-def _without_bias(block: Block) -> Block:
-    return block._replace(bias=None, bias_shape=())
 
 
 def picked(paths: Sequence[str], where: Where, default: Sequence[str]) -> Sequence[str]:

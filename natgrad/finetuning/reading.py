@@ -2,12 +2,13 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import jax
 import numpy as np
 
+from natgrad.estimation.reading import is_stream
 from natgrad.finetuning.problem import FEWEST_KEPT
 from natgrad.finetuning.rows import Rows
 from natgrad.model import Batch, Model, as_data, row_count
@@ -18,7 +19,7 @@ _KEPT_ROWS, _KEPT_BYTES = 2**17, 2**31
 def read_train(model: Model, train: Any, steps: int, batch_size: int | None) -> tuple[Rows, int | None]:
     """As many rows as the steps take and a tenth to hold out, and a step's rows if those are known."""
     first, batches = _batches(model, train, "train")
-    if not _is_stream(train):
+    if not is_stream(train):
         return Rows.of(model, batches, "train"), batch_size
     batch_size = batch_size or row_count(first)
     wanted = int(steps * batch_size / row_count(first) / 0.9) + 1
@@ -44,13 +45,9 @@ def read_keep(model: Model, keep: Any, name: str) -> Rows:
     return rows
 
 
-def _is_stream(data: Any) -> bool:
-    return isinstance(data, Iterable) and not isinstance(data, tuple | np.ndarray | jax.Array | Mapping)
-
-
 def _batches(model: Model, data: Any, name: str) -> tuple[Batch, Iterator[Batch]]:
     """The first batch, and all of them."""
-    batches = (as_data(model, item) for item in (data if _is_stream(data) else [data]))
+    batches = (as_data(model, item) for item in (data if is_stream(data) else [data]))
     if (first := next(batches, None)) is None:
         raise ValueError(f"{name} is empty. An iterator that was read before has no batches left.")
     return first, itertools.chain([first], batches)
@@ -61,7 +58,7 @@ def _some(data: Any, batches: Iterator[Batch], wanted: int) -> Iterator[Batch]:
 
     A list is in memory already, and is taken whole.
     """
-    if isinstance(data, list) or not _is_stream(data):
+    if isinstance(data, list) or not is_stream(data):
         return batches
     if not isinstance(data, Sized):
         return itertools.islice(batches, wanted)

@@ -23,7 +23,7 @@ from jax import Array
 from natgrad.checks import PyTree, all_finite, guard
 from natgrad.estimation.estimators import cotangents
 from natgrad.estimation.examples import PerExample
-from natgrad.estimation.layers import Cotangents, Layer, LayerValues, contract, rotated, scatter
+from natgrad.estimation.layers import Cotangents, LayerValues, contract, rotated, scatter
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.estimation.reading import NOT_FINITE
 from natgrad.files import Format, to_numpy
@@ -141,7 +141,8 @@ def _added(
     keys = jax.random.split(jax.random.fold_in(jax.random.key(0), number), len(parts))
     rows = jnp.arange(row_count(chunk), dtype=jnp.int32)
     for i, found in enumerate(find_layers(traced, MAX_FACTOR_SIZE).by_part):
-        layers, batch = list(map(_without_bias, found)), masked(parts[i].batch, separate=True)
+        layers = [layer._replace(matrix=layer.matrix.without_bias()) for layer in found]
+        batch = masked(parts[i].batch, separate=True)
         outputs, pull, seen = traced[i].backward(layers, batch, rows)
         cotangent = sampled_cotangent(parts[i].model.likelihood, outputs, batch, keys[i])
         at_sites = pull(cotangent * jnp.sqrt(shares[i]).astype(outputs.dtype)).at_sites
@@ -149,10 +150,6 @@ def _added(
             path, values = names[layer.matrix.weight], LayerValues(layer, seen, len(rows), shares.dtype)
             total[path] = _with_partial_traces(total[path], values, at_sites, directions[path])
     return total
-
-
-def _without_bias(layer: Layer) -> Layer:
-    return layer._replace(matrix=layer.matrix._replace(bias=None, bias_shape=()))
 
 
 def _with_partial_traces(

@@ -71,6 +71,9 @@ class Block(NamedTuple):
         """Equal for blocks that put every entry in the same place."""
         return self.leaves, tuple(tuple(a for a in role if a.size > 1) for role in self.roles)
 
+    def without_bias(self) -> "Block":
+        return self._replace(bias=None, bias_shape=())
+
     def _orders(self) -> tuple[list[Atom], list[Atom]]:
         """The atoms in the order of the leaf's memory, and in the order of the block's."""
         atoms = [atom for role in self.key[1] for atom in role]

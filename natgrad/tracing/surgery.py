@@ -20,16 +20,22 @@ class WeightAxes(NamedTuple):
     outputs: tuple[int, ...]
 
 
+def _traced(function: Callable[..., Any], params: PyTree, *args: PyTree) -> tuple[list[Any], Trace]:
+    """The leaves of `params`, and what `function(params, *args)` does to each."""
+    leaves, structure = jax.tree.flatten(params)
+    trace = Trace(
+        lambda leaves, _, *args: function(jax.tree.unflatten(structure, leaves), *args), leaves, None, *args
+    )
+    return leaves, trace
+
+
 def weight_axes(function: Callable[..., Array], params: PyTree, *args: PyTree) -> list[WeightAxes | None]:
     """For each leaf of `params`, its axes in the first product, convolution or lookup that it enters.
 
     It is None for a leaf that is no matrix in `function(params, *args)`, such as a bias of any shape.
     Only the shapes of `params` and `args` are read.
     """
-    leaves, structure = jax.tree.flatten(params)
-    trace = Trace(
-        lambda leaves, _, *args: function(jax.tree.unflatten(structure, leaves), *args), leaves, None, *args
-    )
+    leaves, trace = _traced(function, params, *args)
 
     def axes(leaf: int) -> WeightAxes | None:
         for site in trace.sites[leaf]:
@@ -94,10 +100,7 @@ def dense_layers(function: Callable[..., Any], weights: PyTree, *args: PyTree) -
 
     The inputs run along its leading axes, or along the columns of a matrix. Only shapes are read.
     """
-    leaves, structure = jax.tree.flatten(weights)
-    trace = Trace(
-        lambda leaves, _, *args: function(jax.tree.unflatten(structure, leaves), *args), leaves, None, *args
-    )
+    leaves, trace = _traced(function, weights, *args)
 
     def axes(leaf: int) -> WeightAxes | None:
         shape = leaves[leaf].shape
