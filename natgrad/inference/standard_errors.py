@@ -6,10 +6,12 @@ noise. So with the variance vᵢ in each row of term i, the covariance is the sa
     V·S⁻¹·(Σᵢ vᵢ·UᵢᵀUᵢ)·S⁻¹·Vᵀ.
 
 vᵢ is estimated from the term's own residuals, for each of its outputs apart. An equation's is next to zero.
+A term that the model fits exactly shows no noise, whatever it has. So no error may rest on such terms alone.
 """
 
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,15 +25,14 @@ from natgrad.estimation.closures import retraced
 from natgrad.estimation.in_step import BatchFisher
 from natgrad.estimation.root import Sketch, residuals_of, root_of
 from natgrad.memory import require_room
-from natgrad.model import Batch, Data, Objective, as_data, is_least_squares, parts_of, zero_masked
+from natgrad.model import Data, Objective, Part, as_data, is_least_squares, parts_of, zero_masked
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Space, working_dtype
 
-_RANK_DIGITS = (
-    0.75  # a singular value counts if it lies within this share of the type's digits of the largest
-)
+_RANK_DIGITS = 0.75  # of the type's digits: how far below the largest a singular value still counts
 _UNDETERMINED = 1e-4  # the squared part of a parameter in R's null space, from which the data do not fix it
 _LEAST_FREEDOM = 0.5  # residual degrees of freedom, below which a term's noise cannot be seen
+_MOST_RELIANCE = 100  # how many times smaller such terms may make an error
 _UNFINISHED = 0.5  # the share of |r|² that a linear step must not be able to remove
 _NO_MINIMUM = (
     "params seem not to minimise model.loss on this batch, so the standard errors may be far off. Fit for "
@@ -42,9 +43,9 @@ _NO_MINIMUM = (
 def standard_errors(model: Objective, params: PyTree, batch: Data) -> PyTree:
     """The standard error of each parameter of a least-squares fit, shaped like `params`.
 
-    It is infinite for a parameter that the data do not determine, such as most of a network's weights. The
-    other errors allow for those. Each term's noise is estimated from its residuals, so the likelihoods'
-    scales only weigh the terms, and need not be those of the noise.
+    It is infinite for a parameter that the data do not determine, such as most of a network's weights, or
+    that only terms with too few rows to show their noise determine. Each term's noise is estimated from its
+    residuals, so the likelihoods' scales only weigh the terms, and need not be those of the noise.
 
     Args:
         model: A `Model` or a `Composite` whose likelihoods are all Gaussian.
@@ -65,29 +66,23 @@ def standard_errors(model: Objective, params: PyTree, batch: Data) -> PyTree:
             "The model's derivatives are not finite at params. Move or drop the points at which it has none."
         )
 
-    eps, root = np.finfo(root.dtype).eps, root.astype(float)
-    lengths = np.linalg.norm(root, axis=0)
-    lengths[lengths == 0] = 1  # columns of one length, so that the parameters' units do not matter
-    left, singular, right = scipy.linalg.svd(root / lengths, full_matrices=False)
-    kept = singular > eps**_RANK_DIGITS * singular[0]
-    left, singular, right = left[:, kept], singular[kept], right[kept]
-
-    variances, blocks = np.zeros(space.size), np.split(left, np.cumsum([len(r) for r in residuals])[:-1])
-    for part, r, block in zip(parts, residuals, blocks, strict=True):
-        counts = _observations(part.batch)
-        r, block = r.astype(float).reshape(-1, len(counts)), block.reshape(-1, len(counts), len(singular))
-        noise = np.sum(r**2, 0) / np.maximum(counts - np.sum(block**2, (0, 2)), _LEAST_FREEDOM)
-        gains = (block / singular) @ right  # how the noise of each residual moves each parameter
-        variances += noise @ np.sum(gains**2, 0)
-    if sum(_observations(part.batch).sum() for part in parts) - len(singular) < _LEAST_FREEDOM:
+    eps, root, r = np.finfo(root.dtype).eps, root.astype(float), np.concatenate(residuals).astype(float)
+    sources, counts = _sources(parts)
+    left, gains, determined = _inverse(root, eps)
+    if counts.sum() - left.shape[1] < _LEAST_FREEDOM:
         raise ValueError(
             "The model can fit every row exactly, so the residuals do not show the noise. Use more points, "
             "or fewer parameters."
         )
-    r = np.concatenate(residuals).astype(float)
     if np.sum((r @ left) ** 2) > _UNFINISHED * (r @ r):
         warnings.warn(_NO_MINIMUM, RuntimeWarning, stacklevel=2)
-    errors = np.where(1 - np.sum(right**2, 0) > _UNDETERMINED, np.inf, np.sqrt(variances) / lengths)
+    freedom = counts - np.bincount(sources, np.sum(left**2, 1))
+    noise = (np.bincount(sources, r**2) / np.maximum(freedom, _LEAST_FREEDOM))[sources]
+    variances = noise @ gains**2
+    if not (seen := ((freedom >= _LEAST_FREEDOM) | (counts == 0))[sources]).all():
+        _, gains, still = _inverse(root[seen], eps)
+        determined &= still & (noise[seen] @ gains**2 <= _MOST_RELIANCE**2 * variances)
+    errors = np.where(determined, np.sqrt(variances), np.inf)
     leaves = zip(
         space.unravel(jnp.asarray(errors, working_dtype(params))), jax.tree.leaves(params), strict=True
     )
@@ -103,7 +98,21 @@ def _linearised(model: Objective, params: PyTree, data: Any) -> tuple[Array, lis
     return root.matrix, list(map(residuals_of, parts, root.outputs))
 
 
-def _observations(batch: Batch) -> np.ndarray:
-    """For each output of a row, the rows in which it has weight."""
-    counted = zero_masked(jnp.ones(batch.targets.shape, int), batch.weights)
-    return np.asarray(counted).sum(0).ravel()
+def _inverse(root: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """U, how the noise of each residual moves each parameter, and which parameters R determines."""
+    lengths = np.linalg.norm(root, axis=0)
+    lengths[lengths == 0] = 1  # columns of one length, so that the parameters' units do not matter
+    left, singular, right = scipy.linalg.svd(root / lengths, full_matrices=False)
+    kept = singular > eps**_RANK_DIGITS * singular.max(initial=0)
+    left, singular, right = left[:, kept], singular[kept], right[kept]
+    return left, (left / singular) @ (right / lengths), 1 - np.sum(right**2, 0) <= _UNDETERMINED
+
+
+def _sources(parts: Sequence[Part]) -> tuple[np.ndarray, np.ndarray]:
+    """Each residual's source of noise, which is one output of one term, and each source's rows with weight."""
+    sources, counts = [], np.zeros(0)
+    for _, _, batch in parts:
+        own = np.asarray(zero_masked(jnp.ones(batch.targets.shape, int), batch.weights)).sum(0).ravel()
+        sources.append(np.tile(len(counts) + np.arange(len(own)), len(batch.targets)))
+        counts = np.append(counts, own)
+    return np.concatenate(sources), counts

@@ -13,6 +13,7 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 
 from natgrad.estimation.root import Sketch
+from natgrad.memory import require_room
 
 MAX_PRODUCTS = 2**38  # multiplications in a whole Gram matrix, which one core does in some five seconds
 _ACCELERATOR_GAIN = 16  # how many times more a GPU or a TPU may spend
@@ -31,6 +32,11 @@ def affordable_columns(rows: int) -> int:
 def has_room(rows: int, parameters: int) -> bool:
     """Whether even the narrowest A keeps within the limit of memory."""
     return rows * min(parameters, _LEAST_COLUMNS) <= _MAX_ENTRIES
+
+
+def require_room_for(rows: int, parameters: int) -> None:
+    size = 8 * rows * min(parameters, affordable_columns(rows))
+    require_room("The Jacobian", size, "Use fewer points a step, and draw new ones at each step.")
 
 
 def affordable_sketch(free: Array, rows: int, step: Array) -> Sketch:

@@ -83,7 +83,7 @@ def step(
     residuals = Residuals(problem, batches, balance=balance)
     with in_float64() as dtype:
         trace, equations = residuals.trace, residuals.equations
-        unknown, other = _other_terms(problem, residuals, state, balance=balance)
+        unknown, other = _other_terms(problem, residuals, state)
         rate = problem.given.learning_rate.astype(dtype)
         least = equations.least_damping(trace).clip(float(jnp.finfo(problem.dtype).tiny))
         first = jnp.maximum(jnp.where(batches == 0, _FIRST_DAMPING * trace, damping.astype(dtype)), least)
@@ -187,30 +187,26 @@ def _mixed(history: Array, latest: Array) -> Array:
     return jnp.where(jnp.isfinite(mixed), mixed, results[latest])
 
 
-def _other_terms(
-    problem: Problem, residuals: Residuals, state: LeastSquaresState, *, balance: bool
-) -> tuple[_OtherTerm, _OtherTerm]:
+def _other_terms(problem: Problem, residuals: Residuals, state: LeastSquaresState) -> tuple[_OtherTerm, ...]:
     """What the user's gradient holds beside a multiple of the loss's; and that with the weight decay.
 
-    Such a term's curvature shows in how its slope has changed along the last step. Under `balance` the user's
-    gradient has other weights than the loss here, so it tells nothing.
+    Such a term's curvature shows in how its slope has changed along the last step. Under `balance` it keeps
+    its weight beside the loss's largest part.
     """
-    own, dtype = residuals.gradient, residuals.dtype
-    multiple, slope, curvature = jnp.ones((), dtype), jnp.zeros_like(own), jnp.zeros((), dtype)
-    if not balance:
-        given, last = residuals.reduced(ravel(problem.grads)), residuals.reduced(state.previous)
-        _, multiple = step_size.alignment(given @ given, given @ own, own @ own)
-        slope = given / multiple - own
-        margins = residuals.equations.column_squares() * (_ROUNDING_MARGIN * residuals.rounding) ** 2
-        slope = jnp.where(slope**2 <= margins, 0, slope)  # what differs by rounding is no term
-        last /= residuals.sketch.folds  # the coordinates of the last step's projection
-        secant = (slope @ last - state.other_slope.astype(dtype)) / (last @ last)
-        curvature = jnp.maximum(jnp.nan_to_num(secant, posinf=0), state.other_curvature.astype(dtype) / 2)
-        if any(part.batch.weights is not None for part in problem.fisher.parts):
-            steep, moved, size = (jnp.sqrt(v @ v).astype(dtype) for v in (slope, last, residuals.params))
-            length = step_size.length_without_fisher(steep, moved, slope @ last, size)
-            curvature = jnp.where(problem.fisher.has_weight, curvature, steep / length)
-        curvature = jnp.where(slope @ slope > 0, curvature, 0)
+    own, dtype = residuals.loss_gradient, residuals.dtype
+    given, last = residuals.unit * residuals.reduced(ravel(problem.grads)), residuals.reduced(state.previous)
+    _, multiple = step_size.alignment(given @ given, given @ own, own @ own)
+    slope = given / multiple - own
+    margins = residuals.equations.column_squares() * (_ROUNDING_MARGIN * residuals.rounding) ** 2
+    slope = jnp.where(slope**2 <= margins, 0, slope)  # what differs by rounding is no term
+    last /= residuals.sketch.folds  # the coordinates of the last step's projection
+    secant = (slope @ last - state.other_slope.astype(dtype)) / (last @ last)
+    curvature = jnp.maximum(jnp.nan_to_num(secant, posinf=0), state.other_curvature.astype(dtype) / 2)
+    if any(part.batch.weights is not None for part in problem.fisher.parts):
+        steep, moved, size = (jnp.sqrt(v @ v).astype(dtype) for v in (slope, last, residuals.params))
+        length = step_size.length_without_fisher(steep, moved, slope @ last, size)
+        curvature = jnp.where(problem.fisher.has_weight, curvature, steep / length)
+    curvature = jnp.where(slope @ slope > 0, curvature, 0)
     unknown = _OtherTerm(slope, curvature)
     if problem.given.weight_decay is None:
         return unknown, unknown

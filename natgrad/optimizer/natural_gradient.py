@@ -19,7 +19,7 @@ from natgrad.estimation.fisher import STRUCTURES
 from natgrad.estimation.plan import MAX_FACTOR_SIZE
 from natgrad.model import Data, Objective, as_data, is_least_squares, parts_of, rebuilt, shapes_of
 from natgrad.operators.space import Space
-from natgrad.optimizer import arguments, damping, least_squares, step_size
+from natgrad.optimizer import arguments, damping, gram, least_squares, step_size
 from natgrad.optimizer.arguments import Hyperparameters
 from natgrad.optimizer.directions import direction_of
 from natgrad.optimizer.problem import Inputs, Problem
@@ -80,7 +80,7 @@ def natural_gradient(
         max_kl: Shortens any step whose ½·δᵀFδ on the batch exceeds this.
         weight_decay: Adds weight_decay/2·|θ|² to the objective, with its curvature.
         balance: Weighs the terms of a least-squares `Composite` so that none dominates, at any scales.
-            It suits residuals that should all vanish. `grads` then only say which leaves are frozen.
+            It suits residuals that should all vanish.
         max_factor_size: As in `natgrad.fisher`, whose default None stands for.
         like: The whole tree under `optax.masked` or `optax.partition`, where `update` takes `all_params=`.
     """
@@ -179,8 +179,10 @@ def _transformation(
             raise ValueError(
                 "natural_gradient measures the loss, so it needs targets: batch=Batch(inputs, targets)."
             )
-        affordable = least_squares.is_affordable(sum(x.size for x in targets), Space.of(params).size)
-        if fits_residuals and penalty is None and value_fn is None and (affordable or options.balance):
+        shape = sum(x.size for x in targets), Space.of(params).size
+        affordable = options.balance or least_squares.is_affordable(*shape)
+        if fits_residuals and penalty is None and value_fn is None and affordable:
+            gram.require_room_for(*shape)
             return _compiled(fit_residuals, (options,), inputs, state)
         if options.balance:
             raise ValueError(_CANNOT_BALANCE)

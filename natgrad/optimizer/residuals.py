@@ -10,14 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from natgrad.estimation.in_step import TracedPart
 from natgrad.estimation.jacobian import outputs_after
 from natgrad.estimation.root import residuals_of, root_of
 from natgrad.operators.space import ravel
 from natgrad.optimizer import gram
 from natgrad.optimizer.problem import Problem
+from natgrad.tracing.precision import rounding_gain
 
 # As a share of the largest. Such a part holds whatever the parameters, but for float64's rounding.
 _NEGLIGIBLE_TRACE = 1e-27
+_ROUNDINGS = 32  # a part that the parameters move no further than so many rounding errors holds too
 
 
 @contextlib.contextmanager
@@ -35,7 +38,7 @@ class Residuals:
     """The residuals r(x) at θ + Ω·x. The Jacobian is formed once, at x = 0. Call the methods `in_float64`.
 
     With `balance`, each part is divided by the root of its Fisher's trace. Its own scale then cancels, and a
-    random step changes every part alike.
+    random step changes every part alike. A part that holds but for rounding is left out.
 
     Attributes:
         params: θ, flat, with zeros where it is frozen.
@@ -43,6 +46,8 @@ class Residuals:
         start: r(0).
         equations: The normal equations of A, the Jacobian of r.
         gradient: Aᵀr(0).
+        unit: What `balance` multiplies the largest part's loss by, or 1.
+        loss_gradient: That of the loss as it is given, times `unit`.
         trace: That of AᵀA.
         rounding: The length of the rounding error in r.
     """
@@ -56,15 +61,24 @@ class Residuals:
         targets = [residuals_of(part, jnp.zeros_like(part.outputs)) for part in parts]
         self.params = problem.free * ravel(problem.flatten(problem.params))
         signs = np.random.default_rng(0).choice([-1, 1], len(self.params)).astype(problem.dtype)
+        errors = [_rounding_squares(part) if balance else 0.0 for part in parts]
 
         with in_float64() as self.dtype:
             traces = root.traces.astype(self.dtype)
-            counts = traces > _NEGLIGIBLE_TRACE * traces.max()
-            scales = jnp.where(counts, traces, jnp.inf) ** -0.5 if balance else jnp.ones_like(traces)
+            scales = jnp.ones_like(traces)
+            if balance:
+                size = jnp.maximum(jnp.square(self.params.astype(self.dtype)).mean(), 1)
+                counts = traces * size > jnp.array(errors, self.dtype)
+                counts &= traces > _NEGLIGIBLE_TRACE * traces.max()
+                scales = jnp.where(counts, traces, jnp.inf) ** -0.5
+            self.unit = jnp.where(scales.any(), jnp.where(scales > 0, scales, jnp.inf).min(), 1) ** 2
             self._scales = scales[np.repeat(np.arange(len(parts), dtype=np.int32), sizes)]
             self.equations = gram.NormalEquations(root.matrix.astype(self.dtype), self._scales)
             self.start, self.trace = self._joined(start), traces @ scales**2
-            self.gradient = self.equations.pull(self.start)
+            self.gradient = self.loss_gradient = self.equations.pull(self.start)
+            if balance:
+                given = jnp.concatenate([x.astype(self.dtype) for x in start])
+                self.loss_gradient = self.unit * (given @ root.matrix.astype(self.dtype))
             # Residuals often cancel inside the model. Their error is then like that of rounding θ.
             inside, outside = self.equations.push(self.reduced(self.params * signs)), self._joined(targets)
             squares = inside @ inside + outside @ outside + self.start @ self.start
@@ -83,3 +97,14 @@ class Residuals:
 
     def _joined(self, parts: list[Array]) -> Array:
         return self._scales * jnp.concatenate([x.astype(self.dtype) for x in parts])
+
+
+def _rounding_squares(part: TracedPart) -> Array | float:
+    """|r|² for errors of `_ROUNDINGS` inside the model. In float64 a part's size alone tells rounding."""
+    examples, batch = part.examples, part.batch
+    if examples.eps <= np.finfo(float).eps:
+        return 0.0
+    gain = rounding_gain(lambda leaves: examples.outputs_of(part.model, leaves, batch), examples.leaves)
+    exact = part._replace(batch=batch._replace(targets=jnp.zeros_like(gain)))
+    r = residuals_of(exact, _ROUNDINGS * examples.eps * jnp.nan_to_num(gain, posinf=0, neginf=0))
+    return r @ r

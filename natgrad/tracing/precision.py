@@ -1,10 +1,11 @@
-"""Run in float32 what a function computes in half precision.
+"""Run in float32 what a function computes in half precision, and find how far rounding moves its result.
 
 A derivative sums over rows and positions in the type of the value. In bfloat16 such a sum stops growing at
 256 equal terms, and in float16 it overflows at 65,504, so a model's own types would spoil its Fisher.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,14 +14,15 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 
-from natgrad.checks import PyTree
-from natgrad.tracing.derivatives import pullback
+from natgrad.checks import PyTree, is_float
+from natgrad.tracing.derivatives import linearize, pullback
 from natgrad.tracing.interpreter import CUSTOM_RULES, Interpreter, Path, Probes, Seen, bind, equations, opened
 
 _HALF = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16))
 # The primitives that mean the same in any floating-point type. Others, such as a kernel, keep their types.
 _ANY_FLOAT = {x.name for x in vars(jax.lax).values() if isinstance(x, Primitive)} | {"add_any"}
 _ANY_FLOAT -= {"bitcast_convert_type", "nextafter", "custom_linear_solve"}
+_CANCELLING = {"add", "add_any", "sub", "sin", "cos"}  # these can turn operands of any size into next to 0
 
 
 def is_half(x: Any) -> bool:
@@ -35,6 +37,23 @@ def widened(x: Any) -> Any:
 def in_float32(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`function(*args)`, with each value of half precision held in float32, and its derivatives too."""
     return _InFloat32().call(function, *args)
+
+
+def rounding_gain(function: Callable[..., Array], *args: PyTree) -> Array:
+    """The error of `function(*args)` for each unit of relative error in its sums' and sines' operands."""
+    zero = jnp.zeros((), jnp.float32)
+    return linearize(lambda error: _WithError(error=error).call(function, *args), zero)[1](zero + 1)
+
+
+@dataclass(frozen=True)
+class _WithError(Interpreter):
+    error: Any = 0.0
+
+    def evaluate(self, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+        kind: Any = eqn.invars[0].aval if eqn.primitive.name in _CANCELLING else None
+        if kind is None or not is_float(kind):
+            return bind(eqn, operands)
+        return bind(eqn, [operands[0] * (1 + self.error.astype(kind.dtype)), *operands[1:]])
 
 
 class _InFloat32(Interpreter):

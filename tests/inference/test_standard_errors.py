@@ -71,3 +71,20 @@ def test_each_output_has_its_own_noise_and_a_point_that_is_no_minimum_warns():
     np.testing.assert_allclose(errors[0], y.std(0, ddof=1) / 20**0.5)
     with pytest.warns(RuntimeWarning, match="not to minimise"):
         natgrad.standard_errors(LINEAR, np.full((1, 2), 5.0), batch)
+
+
+@pytest.mark.parametrize("leak", [0, 1e-7], ids=["exactly", "nearly"])
+def test_an_error_cannot_rest_on_a_term_too_short_to_show_its_noise(leak):
+    """A law ties w₀ to w₁, one observation gives both, and twelve others give w₂."""
+    (_, y), model = data(), Composite(dict.fromkeys(("law", "single", "others"), LINEAR))
+    law = np.tile([1.0, -1, 0], (12, 1)) + leak * y[:, None] * np.array([[1, 0, 0]])
+    batch = {
+        "law": (law, 1e-8 * y[::-1]),
+        "single": (np.eye(3)[:1], np.full(1, 1e-3)),
+        "others": (np.tile([0.0, 0, 1], (12, 1)), y),
+    }
+    w = np.array([1e-3, 1e-3, y.mean()])
+    error = y.std(ddof=1) / 12**0.5
+    np.testing.assert_allclose(natgrad.standard_errors(model, w, batch), [np.inf, np.inf, error])
+    batch["single"] = tuple(x.repeat(2, 0) for x in batch["single"])  # which shows that it is exact
+    np.testing.assert_allclose(natgrad.standard_errors(model, w, batch), [0, 0, error], atol=1e-7)

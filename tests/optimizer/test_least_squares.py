@@ -261,3 +261,43 @@ def test_balance_makes_no_constraint_of_a_term_that_holds_but_for_rounding():
     model = Composite({"fit": LINEAR, "idle": LINEAR})
     batch = {"fit": Batch(np.eye(2), np.ones(2)), "idle": Batch(np.full((1, 2), np.sin(np.pi)), np.zeros(1))}
     np.testing.assert_allclose(train(model, dense(model, batch, balance=True), jnp.zeros(2), batch, 10)[0], 1)
+
+
+@slow
+@pytest.mark.float32
+@pytest.mark.parametrize(
+    "idle",
+    [
+        lambda w, x: jnp.sin(jnp.pi * x[:, 0]) * w[0],
+        lambda w, x: (x @ w / 3) * 0.1 - (x @ w * 0.1) * 0.33333336,
+    ],
+    ids=["sine", "difference"],
+)
+def test_in_float32_balance_tells_rounding_from_a_term_that_is_as_small(idle):
+    model = Composite({"large": LINEAR, "small": LINEAR, "idle": Model(idle, Gaussian())})
+    batch = {
+        "large": Batch(jnp.array([[1.0, 1]]), jnp.array([3.0])),
+        "small": Batch(jnp.array([[1e-8, 0]]), jnp.array([1e-8])),
+        "idle": Batch(jnp.ones((1, 2)), jnp.zeros(1)),
+    }
+    w = train(model, dense(model, batch, balance=True), jnp.zeros(2), batch, 10)[0]
+    np.testing.assert_allclose(w, [1, 2], rtol=1e-5)
+
+
+@slow
+@pytest.mark.free_promotion
+def test_balance_fits_the_earlier_micro_batches_too():
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(2, 3, 4)))  # neither alone determines the weights
+
+    def batches(i):
+        return Batch(x[i % 2], x[i % 2].sum(1))
+
+    tx = optax.MultiSteps(dense(LINEAR, batches(0), balance=True), 2, accumulator_dtype=float)
+    np.testing.assert_allclose(train(LINEAR, tx, jnp.zeros(4), batches, 400)[0], 1, atol=1e-3)
+
+
+def test_balance_refuses_a_jacobian_that_cannot_fit():
+    batch = Batch(jax.ShapeDtypeStruct((10**9, 600), float), jax.ShapeDtypeStruct((10**9,), float))
+    tx, w = dense(LINEAR, batch, balance=True), np.zeros(600)
+    with pytest.raises(ValueError, match="fewer points"):
+        jax.eval_shape(lambda batch: tx.update(w, tx.init(w), w, batch=batch), batch)
