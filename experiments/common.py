@@ -4,6 +4,8 @@ import json
 import math
 import platform
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,11 @@ def hardware() -> dict[str, Any]:
         "processor": names[0] if names else platform.machine(),
         "cores": usable_cores(),
     }
+
+
+def clock() -> float:
+    """CPU seconds, so that waiting for the core does not count. On an accelerator the wall clock."""
+    return time.process_time() if jax.default_backend() == "cpu" else time.perf_counter()
 
 
 def peak_memory() -> int:
@@ -57,6 +64,24 @@ def read_record(name: str, *, directory: Path = RESULTS) -> dict[str, Any] | Non
     """The record that `write_record` wrote under `name`, or None if there is none."""
     path = directory / f"{name}.json"
     return json.loads(path.read_text()) if path.exists() else None
+
+
+def walked(
+    badness: Callable[[dict[str, float]], Any], start: dict[str, float], ratios: dict[str, float]
+) -> dict[str, float]:
+    """The best setting found from `start`. Each field in turn walks its grid until both sides are worse."""
+    best, seen = start, {}
+
+    def judged(setting: dict[str, float]) -> Any:
+        if (key := tuple(f"{x:g}" for x in setting.values())) not in seen:
+            seen[key] = badness(setting)
+        return seen[key]
+
+    for field, ratio in ratios.items():
+        for factor in (ratio, 1 / ratio):
+            while judged(best) > judged(other := best | {field: float(f"{best[field] * factor:.12g}")}):
+                best = other
+    return best
 
 
 def _plain(value: Any) -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 import tyro
 
 import natgrad
-from experiments.common import RESULTS, peak_memory, read_record, write_record
+from experiments.common import RESULTS, clock, peak_memory, read_record, write_record
 from experiments.finetuning.methods import peer
 from natgrad.finetuning.problem import KeptRows, TuningProblem
 from natgrad.finetuning.rows import Rows
@@ -71,7 +70,6 @@ def _begin(method: str, name: str, tokens: int, length: int) -> None:
 
 
 def _timed_step() -> float:
-    clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
     start = clock()
     next(_RUN[0])
     return clock() - start

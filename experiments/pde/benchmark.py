@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import math
-import time
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from experiments.common import RESULTS, read_record, write_record
+from experiments.common import RESULTS, clock, read_record, walked, write_record
 from experiments.pde.methods import METHODS, Setting
 from experiments.pde.problems import PROBLEMS, Problem
 
@@ -23,11 +22,6 @@ SIZES = {"tiny": (0.25, 0.05), "small": (1, 1), "full": (2, 3)}
 WITH_RATE = ("adam", "lbfgs", "soap")
 FIRST_SETTING = Setting(rate=0.01, edge_weight=30.0)  # where the tuning starts
 GRID_RATIOS = {"rate": 3.0, "edge_weight": 30.0}
-
-
-def clock() -> float:
-    """CPU seconds, so that waiting for the core does not count. On an accelerator the wall clock."""
-    return time.process_time() if jax.default_backend() == "cpu" else time.perf_counter()
 
 
 @functools.cache
@@ -97,23 +91,15 @@ def run(
 
 
 def tuned(solver: Solver, fields: list[str], seconds: float) -> tuple[Setting, list[Any]]:
-    """The best setting on seed 0, and all trials. Each field walks its grid until both sides are worse."""
-    errors: dict[Setting, float] = {}
+    """The best setting on seed 0, and all trials."""
+    trials = []
 
-    def error(setting: Setting) -> float:
-        if setting not in errors:
-            found = solver.run(solver.compile_seconds + seconds, 0, setting)["error"]
-            errors[setting] = found if math.isfinite(found) else math.inf
-        return errors[setting]
+    def error(setting: dict[str, float]) -> float:
+        found = solver.run(solver.compile_seconds + seconds, 0, Setting(**setting))["error"]
+        trials.append([*setting.values(), found if math.isfinite(found) else math.inf])
+        return trials[-1][-1]
 
-    best = FIRST_SETTING
-    for field in fields:
-        for factor in (GRID_RATIOS[field], 1 / GRID_RATIOS[field]):
-            while error(
-                other := best._replace(**{field: float(f"{getattr(best, field) * factor:.6g}")})
-            ) < error(best):
-                best = other
-    return best, [[*setting, found] for setting, found in errors.items()]
+    return Setting(**walked(error, FIRST_SETTING._asdict(), {x: GRID_RATIOS[x] for x in fields})), trials
 
 
 def race(

@@ -4,6 +4,7 @@ Rows count as separate only if the jaxpr proves it. Otherwise the batch is one e
 model.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +18,22 @@ from natgrad.estimation.examples import PerExample, as_one_example, separately
 from natgrad.estimation.layers import Bases, Layer
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
 from natgrad.estimation.structures import batch_sums, operator_of
-from natgrad.model import Batch, Model, Objective, Part, counted_rows, data_faults, masked, parts_of
+from natgrad.model import (
+    Batch,
+    Model,
+    Objective,
+    Part,
+    counted_rows,
+    data_faults,
+    map_rows,
+    masked,
+    parts_of,
+    row_count,
+)
 from natgrad.operators import Operator
+
+# What a factor's estimate needs: positions for each of its rows, positions in all, and examples.
+_POSITIONS_A_ROW, _FEWEST_POSITIONS, _FEWEST_EXAMPLES = 16, 2048, 64
 
 
 class TracedPart(NamedTuple):
@@ -64,6 +79,12 @@ class BatchFisher:
         """The Kronecker layers, for their blocks and the shapes of their factors."""
         return self._layers.by_part[0]
 
+    def thinned(self, turn: Array) -> "BatchFisher":
+        """The same on every k-th row of a batch with far more than the factors need. Rows come by `turn`."""
+        other = copy.copy(self)
+        other.parts = [_thinned(*pair, turn) for pair in zip(self.parts, self._layers.by_part, strict=True)]
+        return other
+
     def operator(
         self, structure: str, estimator: str, key: Array | None, bases: Sequence[Bases] = ()
     ) -> Operator:
@@ -81,6 +102,24 @@ class BatchFisher:
             for i, (part, layers) in enumerate(zip(self.parts, self._layers.by_part, strict=True))
         ]
         return operator_of(sums, bases)
+
+
+def _thinned(part: TracedPart, layers: Sequence[Layer], turn: Array) -> TracedPart:
+    needed = [
+        max(_POSITIONS_A_ROW * max(layer.block.sizes[1:]), _FEWEST_POSITIONS) // sum(term.positions)
+        for layer in layers
+        for term in layer.terms
+    ]
+    count = row_count(part.rows)
+    stride = count // max(_FEWEST_EXAMPLES, *needed or [_FEWEST_POSITIONS])
+    if stride < 2:
+        return part
+
+    def taken(x: Array) -> Array:
+        runs = x[: count - count % stride].reshape(-1, stride, *x.shape[1:])
+        return jax.lax.dynamic_index_in_dim(runs, turn % stride, 1, keepdims=False)
+
+    return part._replace(rows=map_rows(taken, part.rows))
 
 
 def _traced(part: Part, params: PyTree) -> TracedPart:

@@ -109,7 +109,7 @@ def _inverse(root: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray, np.n
 
 
 def _sources(parts: Sequence[Part]) -> tuple[np.ndarray, np.ndarray]:
-    """Each residual's source of noise, which is one output of one term, and each source's rows with weight."""
+    """Each residual's source of noise, which is one output of one term, and each source's counted rows."""
     sources, counts = [], np.zeros(0)
     for _, _, batch in parts:
         own = np.asarray(zero_masked(jnp.ones(batch.targets.shape, int), batch.weights)).sum(0).ravel()

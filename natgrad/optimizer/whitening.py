@@ -64,7 +64,7 @@ def _estimated(
     weight = jnp.maximum(_ESTIMATE_WEIGHT, 1 / (count + 1).astype(preconditioner.dtype))
     mean, finite = when(
         due,
-        lambda old: preconditioner.averaged(old[0], fisher, step, weight),
+        lambda old: preconditioner.averaged(old[0], fisher.thinned(count), step, weight),
         (state.fisher, jnp.array(True)),
     )
     return state._replace(fisher=mean, estimates=count + jnp.where(due & finite, 1, 0)), due, finite

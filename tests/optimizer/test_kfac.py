@@ -295,3 +295,12 @@ def test_wrong_arguments_are_named(start):
         tx.update(params, tx.init(params), params, batch=batch, penalty=lambda p: 0.0)
     with pytest.raises(ValueError, match="shaped like params"):
         tx.update(params["w1"], tx.init(params), params, batch=batch)
+
+
+def test_a_batch_far_larger_than_its_factors_is_whitened_alike_however_its_rows_are_sorted():
+    x = np.random.default_rng(0).normal(size=(20_001, 3)) * [1, 3, 10]
+    x = x[np.abs(x[:, 2]).argsort()]
+    batch, w, g = natgrad.Batch(np.float32(x)), jnp.ones(3), np.float32([1, 3, 10])
+    tx, a = natgrad.kfac(LINEAR, batch), x.T @ x / len(x)
+    step, _ = tx.update(g, tx.init(w), w, batch=batch)
+    assert cosine(-step, np.linalg.solve(a + 0.1 * np.trace(a) / 3 * np.eye(3), g)) > 0.999
