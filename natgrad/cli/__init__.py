@@ -48,7 +48,7 @@ def _dispatch(arguments: list[str]) -> int:
         commands: Any = {"run": run, "finetune": finetune, "plot": plot, "calibrate": calibrate}
         tyro.extras.subcommand_cli_from_dict(commands, args=arguments, prog="natgrad")
     except (ValueError, OSError) as error:
-        return _fail(describe(error))
+        return _fail(_bad_path(error) or describe(error))
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -59,6 +59,15 @@ def _dispatch(arguments: list[str]) -> int:
         )
         return _fail(f"out of memory. Use a smaller model or less data, or lower {flags}.")
     return 0
+
+
+def _bad_path(error: Exception) -> str | None:
+    """The system's own errors on a path give a number, and no way out."""
+    if isinstance(error, FileNotFoundError) and error.filename:
+        return f"{error.filename} does not exist. Check the path, and the folder that you run the command in."
+    if isinstance(error, IsADirectoryError) and error.filename:
+        return f"{error.filename} is a folder, where a file is needed. Name a file."
+    return None
 
 
 def _fail(message: str, status: int = 1) -> int:

@@ -41,10 +41,12 @@ def calibrate(
         bins: The number of equal bins of confidence over which the calibration error is measured.
         plot: Draw the reliability diagram to this new .png, .pdf or .svg file. Default: no diagram is drawn.
     """
-    if not 0 < holdout < 1 or not 0 < bins <= 10_000 or (shuffle or 0) < 0:
-        raise ValueError(
-            "--holdout lies between 0 and 1, --bins from 1 to 10,000, and --shuffle is 0 or more."
-        )
+    if not 0 < holdout < 1:
+        raise ValueError(f"--holdout is a share of the rows, so it must lie between 0 and 1; got {holdout}.")
+    if not 0 < bins <= 10_000:
+        raise ValueError(f"--bins must be from 1 to 10,000; got {bins}.")
+    if (shuffle or 0) < 0:
+        raise ValueError(f"--shuffle is a seed, so it must be 0 or more; got {shuffle}.")
     plot = plot and plot.expanduser()
     if plot and (plot.exists() or plot.suffix.lower() not in (".png", ".pdf", ".svg")):
         raise ValueError(f"--plot must name a .png, .pdf or .svg file that does not exist yet, not {plot}.")

@@ -47,9 +47,9 @@ def finetune(
         out: The folder for the adapter and the report, in which the same command resumes an unfinished run.
         max_kl: The most that the old predictions may move, as a KL divergence in nats a token.
         steps: The number of training steps.
-        keep: More text on which the predictions are to stay, as files in the same forms as --data.
-            Default: the model's own samples, and the texts of earlier runs.
-        rank: The rank of the adapter.
+        keep: Files of further text on which --max-kl must hold, in the same forms as --data.
+            Default: it holds only on the model's own samples, and on the texts of earlier runs.
+        rank: The rank of the LoRA adapter.
         layers: The layers of each block to adapt, such as q_proj v_proj. Default: all dense layers.
         batch_tokens: The number of tokens in a step, whose gradient is added up in pieces that fit in memory.
         length: The number of tokens in a row, into which a text file is cut and shorter texts are packed.

@@ -16,6 +16,7 @@ import pydantic
 import tyro
 
 from natgrad import continual
+from natgrad.checks import require_count
 from natgrad.cli.plot import Formats, show
 from natgrad.cli.speed import compilation_cache, quick_compiler
 from natgrad.continual import Method, Record, Settings
@@ -56,7 +57,7 @@ class _CommonFlags:
     damping: Described[tuple[float, ...]] = ()
     """The damping that the optimizers kfac and ng add to the Fisher.
     Give several values to choose among them on validation data.
-    Default: kfac keeps its own value, and ng adapts its damping as it trains."""
+    Default: 0.1 of a factor's mean eigenvalue for kfac, while ng adapts its damping as it trains."""
     loss: Described[Literal["cross-entropy", "squared"] | None] = None
     """The loss that each method trains on; squared fits one-hot targets. Default: cross-entropy."""
     config: Described[Path | None] = None
@@ -114,6 +115,9 @@ def run(arguments: list[str]) -> int:
     early.add_argument("--config", type=Path)
     defaults, defined, repeated = _read_config(early.parse_known_args(arguments)[0].config)
     options = tyro.cli(_Flags, args=arguments, default=defaults, prog="natgrad run")
+    require_count("--seeds", options.seeds)
+    if options.side_by_side is not None:
+        require_count("--side-by-side", options.side_by_side)
     methods = _with_flags([defined.get(name) or as_method(name) for name in options.methods], options)
     out = options.out.expanduser() if options.out else _default_folder(options.settings, methods)
     passed = ("seeds", "data_dir", "overwrite", "side_by_side", "keep_weights")
