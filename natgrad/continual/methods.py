@@ -146,7 +146,8 @@ def _check_names(method: Method) -> None:
     ):
         named = isinstance(part, str) and (part in known or from_python(part))
         if not (named or callable(part) or (kind == "penalty" and part is None)):
-            raise ValueError(f"Unknown {kind} {part!r}: choose from {', '.join(known)}.")
+            example = " A method's name starts with its optimizer, as in adam+ewc." * (kind == "optimizer")
+            raise ValueError(f"Unknown {kind} {part!r}: choose from {', '.join(known)}.{example}")
     if method.head not in ("linear", *HEADS):
         raise ValueError(f"Unknown head {method.head!r}: choose from linear, {', '.join(HEADS)}.")
     own = method.strategy

@@ -54,9 +54,8 @@ def read_texts(path: str | os.PathLike[str]) -> list[TextRecord]:
         try:
             records.append(_record(place, json.loads(line)))
         except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{place}: this is not JSON ({error.msg}, column {error.colno}). {_FORMS}."
-            ) from None
+            cause = f"{error.msg.removesuffix(' at')}, column {error.colno}"
+            raise ValueError(f"{place}: this is not JSON ({cause}). {_FORMS}.") from None
         except ValueError as error:
             raise ValueError(f"{place}: {error}.") from None
     return records

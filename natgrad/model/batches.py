@@ -69,7 +69,7 @@ def as_batch(data: Any, heads: Any = None) -> Batch:
     if not isinstance(data, tuple | list) or not 1 <= len(data) <= 4:
         raise TypeError(
             f"Expected a Batch or an (inputs, targets) pair; got {type(data).__name__}. "
-            "Wrap one batch as natgrad.Batch(inputs, targets)."
+            "Wrap one batch as natgrad.Batch(inputs, targets), or Batch(inputs) if no targets are needed."
         )
     if any(isinstance(field, Batch) for field in data):
         raise TypeError("A tuple is one batch's fields, but this one holds Batches. Put a stream in a list.")

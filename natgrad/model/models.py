@@ -242,7 +242,9 @@ def data_faults(likelihood: Likelihood, outputs: Array, batch: Batch, part: str 
         ):
             raise ValueError(
                 f"targets{part} have shape {shape}, but {name} with outputs of shape {outputs.shape} needs "
-                f"{needed}. Nothing is broadcast: reshape the targets. One-hot rows take SoftCategorical()."
+                f"{needed}. Nothing is broadcast: reshape the targets."
+                + " One-hot rows take SoftCategorical()."
+                * (likelihood.has_logits and shape == outputs.shape)
             )
         outside = zero_masked(~likelihood.in_support(outputs, jnp.asarray(batch.targets)), batch.weights)
         faults[
