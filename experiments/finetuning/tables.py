@@ -8,7 +8,7 @@ import numpy as np
 import tyro
 
 from experiments.common import RESULTS
-from experiments.finetuning.frontier import parsed
+from experiments.finetuning.frontier import AIM, run_name
 from experiments.finetuning.tasks import TASKS
 from natgrad.continual.reports.style import COLORS, figure, save_figure
 
@@ -22,65 +22,65 @@ METHODS = {
 TITLES = dict(zip(TASKS, ("Shakespeare", "GSM8K", "E2E"), strict=True))
 
 
-def runs_of(record: dict[str, Any], task: str, method: str) -> dict[str, Any]:
-    """The runs with seed 0 and the fewest steps."""
-    settings = {name: parsed(name)[2] for name in record["runs"] if name.startswith(f"{task},")}
-    steps = min((x["steps"] for x in settings.values()), default=0)
-    names = [name for name, x in settings.items() if (x["steps"], x["seed"]) == (steps, 0)]
-    return {name: record["runs"][name] for name in names if parsed(name)[1] == method}
+def runs_of(record: dict[str, Any], task: str, method: str, *, longer: bool = False) -> list[dict[str, Any]]:
+    """The tested runs of the chosen setting: each seed's, or those that were given more steps."""
+    if (setting := record["chosen"].get(method, {}).get(task)) is None:
+        return []
+    usual = run_name(task, method, setting, record["steps"], 0).removesuffix("0")
+    return [
+        run
+        for name, run in record["runs"].items()
+        if name.startswith(usual.partition("steps=")[0] + "steps=")
+        and name.startswith(usual) != longer
+        and "aim" in run.get("test", {})
+    ]
 
 
-def cell(runs: dict[str, Any], *, scaled: bool = True) -> str:
-    """The least KL at the aim or above it, with the rise in loss; or else the best gain."""
-    points = [(x, run["aim"]) for run in runs.values() for x in run["points"]]
-    reached = [x for x, aim in points if x["gain"] >= aim]
-    reached += [run["at_aim"] for run in runs.values() if scaled and run["at_aim"]]
-    if not reached:
-        best = max((x for x, _ in points), key=lambda x: x["gain"], default=None)
-        return f"falls short: gains {best['gain']:.3f} at {best['kl']:.4f}" if best else "not run"
-    best = min(reached, key=lambda x: x["kl"])
-    return f"{best['kl']:.4f} ({best['rise']:+.4f})"
+def cell(runs: list[dict[str, Any]], *, scaled: bool = True) -> str:
+    """The mean KL with its range over the seeds, and the mean rise in loss. A miss has its best gain."""
+    tests = [run["test"] for run in runs]
+    points = [x["at_aim"] or x for x in tests] if scaled else tests
+    if not points:
+        return "not run"
+    kls, rise = np.array([x["kl"] for x in points]), np.mean([x["rise"] for x in points])
+    text = f"{kls.mean():.4f}" + f" ± {np.ptp(kls) / 2:.4f}" * (len(kls) > 1) + f" ({rise:+.3f})"
+    short = [AIM * x["gains"][-1] / x["aim"] for x in tests if scaled and not x["at_aim"]]
+    return text + (f", {len(short)} short at {np.mean(short):.0%}" if short else "")
 
 
 def table(record: dict[str, Any]) -> str:
     tasks = [task for task in TASKS if runs_of(record, task, "plain")]
-    aims = [next(iter(runs_of(record, task, "plain").values()))["aim"] for task in tasks]
-    rows = [
-        [
-            record["model"],
-            *(f"{TITLES[task]}, gain {aim:.3f}" for task, aim in zip(tasks, aims, strict=True)),
-            "seconds",
-        ]
-    ]
-    rows.append(["---", *["--:"] * (len(tasks) + 1)])
+    aims = [np.mean([run["test"]["aim"] for run in runs_of(record, task, "plain")]) for task in tasks]
+    header = [record["model"], *(f"{TITLES[x]}, gain {aim:.2f}" for x, aim in zip(tasks, aims, strict=True))]
+    rows = [[*header, "seeds", "seconds"], ["---", *["--:"] * (len(tasks) + 2)]]
     lines = [
-        (label + ", scaled down" * (method == "plain"), method, True) for method, label in METHODS.items()
+        (label + ", scaled down" * (method == "plain") + ", for longer" * longer, method, longer, True)
+        for method, label in METHODS.items()
+        for longer in (False, True)
     ]
-    for label, method, scaled in [*lines, ("plain LoRA", "plain", False)]:
-        runs = [runs_of(record, task, method) for task in tasks]
-        if seconds := [run["seconds"] for own in runs for run in own.values()]:
-            rows.append([label, *(cell(own, scaled=scaled) for own in runs), f"{np.median(seconds):.0f}"])
+    for label, method, longer, scaled in [*lines, ("plain LoRA", "plain", False, False)]:
+        runs = [runs_of(record, task, method, longer=longer) for task in tasks]
+        if seconds := [run["seconds"] for own in runs for run in own]:
+            cells = [cell(own, scaled=scaled) for own in runs]
+            rows.append([label, *cells, str(max(map(len, runs))), f"{np.median(seconds):.0f}"])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def draw(records: list[dict[str, Any]], path: Path) -> None:
+    """A line for each seed, from the adapter as it was trained to its point at the aim."""
     with figure(len(records), len(TASKS), size=(9, 2.7 * len(records)), squeeze=False) as (fig, grid):
         for record, row in zip(records, grid, strict=True):
             for task, axes in zip(TASKS, row, strict=True):
                 for (method, label), color in zip(METHODS.items(), COLORS, strict=False):
-                    for i, run in enumerate(runs_of(record, task, method).values()):
-                        points = [run["points"][-1], *filter(None, [run["at_aim"]])]
-                        x, y = ([point[key] for point in points] for key in ("kl", "gain"))
-                        axes.plot(
-                            x, y, "o-", color=color, markersize=4, linewidth=0.8, label=None if i else label
-                        )
-                        axes.axhline(run["aim"], color="black", linestyle=":", linewidth=0.5)
-                axes.set(
-                    title=f"{record['model']} on {TITLES[task]}",
-                    xscale="log",
-                    xlabel="KL on news (nats a token)",
-                )
-            row[0].set_ylabel("fall in test loss (nats a token)")
+                    for i, test in enumerate(run["test"] for run in runs_of(record, task, method)):
+                        points = [test | {"gain": test["gains"][-1]}, *filter(None, [test["at_aim"]])]
+                        x, y = np.array([[p["kl"], 100 * AIM * p["gain"] / test["aim"]] for p in points]).T
+                        style = {"color": color, "markersize": 4, "linewidth": 0.8}
+                        axes.plot(x, y, "o-", label=None if i else label, **style)
+                axes.axhline(100 * AIM, color="black", linestyle=":", linewidth=0.5)
+                title = f"{record['model']} on {TITLES[task]}"
+                axes.set(title=title, xscale="log", xlabel="KL on news (nats a token)")
+            row[0].set_ylabel("gain (% of plain LoRA's)")
         fig.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(METHODS))
         save_figure(fig, path)
 

@@ -11,7 +11,7 @@ from experiments.pde import benchmark
 from experiments.pde.benchmark import race
 from experiments.pde.inverse import coverage
 from experiments.pde.report import report
-from experiments.pde.studies import study
+from experiments.pde.studies import sizes, study
 
 ProblemName = Literal["burgers", "allen_cahn", "helmholtz", "poisson", "kovasznay"]
 MethodName = Literal["natgrad", "loop", "optimistix", "soap", "lbfgs", "adam"]
@@ -36,6 +36,8 @@ def inverse(fits: int = 400, out: Path = benchmark.FOLDER) -> None:
 
 if __name__ == "__main__":
     try:
-        tyro.extras.subcommand_cli_from_dict({f.__name__: f for f in (one, race, report, study, inverse)})
+        tyro.extras.subcommand_cli_from_dict(
+            {f.__name__: f for f in (one, race, report, study, sizes, inverse)}
+        )
     except (ValueError, OSError) as error:
         sys.exit(str(error))

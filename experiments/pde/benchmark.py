@@ -48,28 +48,36 @@ class Solver:
             self.compile_seconds = clock() - start
 
     def run(
-        self, seconds: float, seed: int, setting: Setting, *, target: float = 0.0, period: int | None = None
+        self,
+        seconds: float,
+        seed: int,
+        setting: Setting,
+        *,
+        target: float = 0.0,
+        period: int | None = None,
+        calls: float = math.inf,
     ) -> dict[str, Any]:
         """Step until the `seconds` are spent or the error is under `target`. Measuring that is not timed.
 
         Args:
             period: The calls of the step between new points, in place of the method's own.
+            calls: The most calls of the step.
         """
         problem, rng, begun = self.problem, np.random.default_rng(seed), self.compile_seconds
         with jax.enable_x64(self.float64):
             params, points = problem.init(seed), problem.draw(rng)
-            state, spent, calls = self._init(params, points), begun, 0
+            state, spent, done = self._init(params, points), begun, 0
             curve = [[round(spent, 2), problem.error(params)]]
-            while calls == 0 or (spent < seconds and curve[-1][1] > target):
+            while done == 0 or (spent < seconds and done < calls and curve[-1][1] > target):
                 start = clock()
-                if calls and calls % (period or self.method.period) == 0:
+                if done and done % (period or self.method.period) == 0:
                     points = problem.draw(rng, params)
-                progress = (spent - begun) / (seconds - begun) if calls else 0.0
+                progress = (spent - begun) / (seconds - begun) if done else 0.0
                 params, state = jax.block_until_ready(self._step(params, state, points, progress, setting))
-                spent, calls = spent + clock() - start, calls + 1
-                if spent >= min(curve[-1][0] + min(seconds / CURVE_POINTS, 2), seconds):
+                spent, done = spent + clock() - start, done + 1
+                if done == calls or spent >= min(curve[-1][0] + min(seconds / CURVE_POINTS, 2), seconds):
                     curve.append([round(spent, 2), float(f"{problem.error(params):.3g}")])
-        figures = {"error": curve[-1][1], "steps": calls * self.method.steps, "seconds": round(spent, 2)}
+        figures = {"error": curve[-1][1], "steps": done * self.method.steps, "seconds": round(spent, 2)}
         return figures | {"budget": seconds, "compile_seconds": round(begun, 2), "curve": curve}
 
 

@@ -1,10 +1,13 @@
-"""natgrad alone: long runs, float32, new points at each step, a scaled term, and no balance."""
+"""natgrad alone: long runs, float32, new points at each step, a scaled term, no balance, and sizes."""
 
 import dataclasses
+import itertools
+import math
+import multiprocessing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from experiments.common import read_record, write_record
+from experiments.common import peak_memory, read_record, write_record
 from experiments.pde.benchmark import FOLDER, Solver
 from experiments.pde.methods import Setting
 from experiments.pde.problems import PROBLEMS, Problem
@@ -59,3 +62,33 @@ def study(names: tuple[str, ...] = tuple(STUDIES), out: Path = FOLDER) -> None:
         record["studies"][name] = {"study": own._asdict()} | run
         write_record("studies", record, directory=out)
         print(name, {key: x for key, x in run.items() if key != "curve"}, flush=True)
+
+
+def sizes(
+    widths: tuple[int, ...] = (28, 80, 220),
+    points: tuple[int, ...] = (500, 5000, 50_000),
+    steps: int = 15,
+    out: Path = FOLDER,
+) -> None:
+    """Solve Poisson's equation with two layers of each width, on each number of points, into sizes.json."""
+    record: dict[str, Any] = read_record("sizes", directory=out) or {"runs": []}
+    for width, count in itertools.product(widths, points):
+        key = {"width": width, "points": count, "steps": steps}
+        if not any(key.items() <= run.items() for run in record["runs"]):
+            with multiprocessing.get_context("spawn").Pool(
+                1
+            ) as pool:  # so that the peak of memory is its own
+                record["runs"].append(key | pool.apply(_at_size, (width, count, steps)))
+            write_record("sizes", record, directory=out)
+            print(record["runs"][-1], flush=True)
+
+
+def _at_size(width: int, points: int, steps: int) -> dict[str, Any]:
+    problem = problem_of(Study("poisson", 0, (width, width), points))
+    run = Solver(problem, "natgrad").run(math.inf, 1, Setting(), calls=steps)
+    return {
+        "parameters": sum((m + 1) * n for m, n in itertools.pairwise(problem.widths)),
+        "error": run["error"],
+        "step_seconds": (run["seconds"] - run["compile_seconds"]) / steps,
+        "memory": peak_memory(),
+    }
