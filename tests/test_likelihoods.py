@@ -177,6 +177,7 @@ def test_smoothing_is_a_soft_target_spread_over_the_classes_that_are_not_masked(
         np.testing.assert_allclose(score, soft - special.softmax(LOGITS, -1), atol=1e-15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "likelihood",
     [lik.Categorical(smoothing=0.3), lik.SoftCategorical(), lik.Weighted(lik.Categorical(), 0.3)],

@@ -12,6 +12,7 @@ CLASSIFIER = Model(lambda w, x: x @ w, Categorical())
 W, X = np.arange(6.0).reshape(2, 3) / 5, np.array([[1.0, -1.0], [0.5, 2.0]])
 
 
+@pytest.mark.slow
 def test_row_weights_sum_within_an_example_and_token_weights_average_over_tokens():
     x, y = np.stack([X, 2 * X]), np.array([[0, 2], [1, 1]])
     terms = -np.take_along_axis(special.log_softmax(x @ W, -1), y[..., None], -1)[..., 0]
@@ -29,6 +30,7 @@ def test_a_row_of_weight_zero_reaches_neither_loss_nor_gradient():
         np.testing.assert_allclose(actual, expected, rtol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [lambda function: function, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("filling", [0.0, np.nan])
 def test_a_batch_of_padding_has_no_loss_and_no_gradient(compile, filling):

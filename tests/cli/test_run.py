@@ -74,6 +74,7 @@ def test_flags_override_a_toml_file_a_record_repeats_its_run_and_plot_compares(c
     assert main(["plot", "a"]) == 0 and Path("a/average.png").exists()
 
 
+@pytest.mark.slow
 def test_a_csv_with_a_task_column_makes_its_own_stream():
     values = np.random.default_rng(0).normal(size=200)
     rows = [f"{v};{'cat' if v > 0 else 'dog'};{'north' if i % 2 else 'south'}" for i, v in enumerate(values)]

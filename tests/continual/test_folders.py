@@ -63,6 +63,7 @@ def test_a_fault_in_any_write_leaves_a_folder_that_resumes_to_the_same_result(
     assert {path.name for path in tmp_path.iterdir()} <= {"record.json", ".lock", "weights"}
 
 
+@pytest.mark.slow
 def test_a_folder_takes_more_seeds_methods_and_values_but_no_other_change(tmp_path):
     with pytest.raises(ValueError, match="refuses its options"):  # and leaves nothing in the way
         go([Method("sgd", options={"momentun": 0.9})], out=tmp_path)
@@ -141,6 +142,7 @@ def test_a_method_never_gets_the_results_of_another_with_its_name(tmp_path):
     assert go([made(None)], out=tmp_path).runs == first.runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -319,6 +321,7 @@ def test_overwrite_loses_no_record_that_it_cannot_read(tmp_path):
     assert (tmp_path / "record.json").read_text() == '{"version": 99}'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"overwrite": True, "callback": interrupt_in(0)}, {"seeds": 2}])
 def test_tables_never_outlive_their_record(tmp_path, options):
     plot(go(["sgd"], out=tmp_path), tmp_path, formats=[])
@@ -364,6 +367,7 @@ def test_after_an_upgrade_runs_join_those_that_can_be_repeated(tmp_path):
     assert first in record.runs and len(record.runs) == 2 and not summarize(record)[0]["outdated"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second", ["sgd", "adam"])
 @pytest.mark.parametrize(
     "own",
@@ -422,6 +426,7 @@ def test_an_earlier_releases_folder_takes_more_methods_and_more_seeds_of_those_t
         go([changed], seeds=3, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
 def test_a_file_system_without_locks_gives_a_warning_and_runs(tmp_path, monkeypatch, number):
     def refusing(lock, **_):

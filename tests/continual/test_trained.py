@@ -15,6 +15,7 @@ pytestmark = pytest.mark.float32
 FORMATS = Path(__file__).parent / "formats"
 
 
+@pytest.mark.slow
 def test_a_saved_model_takes_raw_rows_and_gives_the_users_labels_and_units_without_the_data(tmp_path):
     x = np.random.default_rng(0).normal(size=(200, 2)) * [100, 0.01] + [5000, 1]
     price, kinds = 3 * x[:, 0] + 1e4 * x[:, 1], np.where(x[:, 0] > 5000, "cat", "dog")

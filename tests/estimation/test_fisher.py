@@ -28,6 +28,7 @@ def test_gradients_are_squared_before_they_are_summed(estimator):
     assert dense(LOGISTIC, 0.0, (np.ones(2), np.array([0, 1])), estimator=estimator) == 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["diagonal", "implicit"])
 def test_the_three_estimators(structure):
     def value(rows, label, estimator):
@@ -78,6 +79,7 @@ def test_a_shared_weights_uses_are_summed_before_squaring(sharing, structure):
     assert actual.item() == pytest.approx(2 if structure == "kfac" else 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", STRUCTURES)
 def test_padding_contributes_nothing(structure):
     model = Model(lambda w, x: x @ w, Bernoulli())

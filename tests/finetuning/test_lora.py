@@ -91,6 +91,7 @@ def test_where_picks_matrices_and_a_table_is_left_out_by_default():
         picked(lambda path: False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("structure", "options"),
     [("kfac", {}), pytest.param("kfac", {"max_factor_size": 4}, marks=pytest.mark.slow), ("diagonal", {})],

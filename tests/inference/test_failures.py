@@ -165,6 +165,7 @@ def test_a_hessian_that_is_nan_costs_only_the_sandwich():
     assert fit.converged and "no sandwich" in fit.message and np.isnan(fit.sandwich_errors).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slope", [0.7, 1.0, 1.5])
 def test_rows_without_a_derivative_are_named_at_the_start_or_on_the_way(slope):
     with pytest.raises(ValueError, match=r"not finite in rows 0, 1, 2, 3, 4 \("):

@@ -224,6 +224,7 @@ def test_a_data_frames_columns_label_the_summary_and_are_matched_by_name():
         fit.predict(FRAME[["age", "smoker"]])
 
 
+@pytest.mark.slow
 def test_a_label_follows_the_model_and_not_the_position():
     model = Model(lambda p, x: p["w"][0] + x[:, ::-2] @ p["w"][1:], Gaussian())
     fit = fisher_scoring(model, {"w": np.zeros(3)}, (FRAME, NORMAL))

@@ -160,6 +160,7 @@ def test_draws_around_a_half_precision_weight_keep_their_spread(dtype):
     assert draw.dtype == np.float32 and np.std(draw) == pytest.approx(1e-3, rel=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("x64", "traced"), [(False, "everything"), (True, "everything"), (False, "inputs")])
 def test_an_implicit_fisher_predicts_under_jit(x64, traced):
     """A mean that is not traced stays in float64, even though x64 is off."""

@@ -218,6 +218,7 @@ def test_weights_repeat_rows_and_zero_hides_them_in_any_chunks(likelihood, dispe
     close(fit.sandwich_errors, expected.sandwich_errors, 0.2 if dispersion == "ml" else 1e-7)
 
 
+@pytest.mark.slow
 def test_several_outputs_are_one_cluster_and_can_be_masked():
     rng = np.random.default_rng(0)
     x, mask = rng.normal(size=(20, 3, 2)), rng.random((20, 3)) < 0.8

@@ -16,6 +16,7 @@ EXPLICIT = ["dense", "diagonal", "kfac", "ekfac"]
 V = small.params(5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", [*EXPLICIT, "implicit", "sum"])
 def test_products_and_solves(structure):
     fisher, v = small.fisher(structure), flatten(V)
@@ -31,6 +32,7 @@ def test_products_and_solves(structure):
     np.testing.assert_allclose(flatten(combined), 3 * matrix @ v, atol=1e-13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", EXPLICIT)
 def test_logdet_and_samples(structure):
     fisher = small.fisher(structure)
@@ -140,6 +142,7 @@ def test_a_solver_and_the_eigenvalues(structure):
         fisher.eigenvalues(24)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", EXPLICIT)
 def test_a_function_of_the_matrix(structure):
     fisher = small.fisher(structure)
@@ -162,6 +165,7 @@ def test_lanczos_finds_repeated_clustered_and_zero_eigenvalues():
         np.testing.assert_allclose(found, values[:4], atol=1e-4 * values[0])
 
 
+@pytest.mark.slow
 def test_the_eigenvalues_of_a_large_implicit_fisher_are_those_of_the_inputs():
     x = np.random.default_rng(0).normal(size=(30, 40))
     model = natgrad.Model(lambda w, x: x @ w, Gaussian())

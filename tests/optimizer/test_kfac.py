@@ -68,6 +68,7 @@ def test_a_linear_model_takes_the_steps_of_the_formula():
         np.testing.assert_allclose(step, -rate * (4**0.5 * direction / length + 0.3 * 2.0), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-25, 128, 1e25])
 def test_the_scale_of_the_gradients_does_not_matter(start, scale):
     scaled, _ = run(*start, 6, lambda grads, _: times(scale, grads))
@@ -126,6 +127,7 @@ def test_an_estimate_that_falls_on_padding_waits_for_the_next_batch(start):
     assert same[16].all() and cosine(same[17], changed[17]) < 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", ["b1", "w1", "scale"])
 def test_a_leaf_stops_with_its_gradient_whatever_momentum_decay_and_penalty_would_do(start, frozen):
     params, _ = start
@@ -171,6 +173,7 @@ def test_the_steps_are_continuous_in_the_strength_of_a_penalty_down_to_none(star
     np.testing.assert_allclose(np.divide(distances[1:], distances[:-1]), 10, rtol=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", ["none", "weak", "mirrored"])
 def test_a_new_penalty_counts_from_its_first_step(before):
     """The mirrored penalty differs only off its diagonal, where it holds w₀ − w₁ in place of w₀ + w₁."""

@@ -65,6 +65,7 @@ def test_a_leaf_outside_the_layers_is_divided_by_its_diagonal_fisher():
     assert_parallel(step["scale"], grads["scale"] / (fisher + 0.3 * fisher.mean()))
 
 
+@pytest.mark.slow
 def test_a_stiff_penalty_leaves_the_step_to_the_directions_that_it_does_not_hold():
     params, held = random_tree(1), {name: 1e8 * np.ones(x.shape) for name, x in ZEROS.items()}
     for x in held.values():
