@@ -28,7 +28,7 @@ _FIRST: dict[str, Setting] = {
     "kfac": {"strength": 100.0},
     "diagonal": {"strength": 1000.0},
 }
-_BUDGETS = (MAX_KL, 0.1, 0.5)
+_BUDGETS = (MAX_KL, 0.2)
 _RATIOS = {"strength": 3.0, "rate": 2.0}
 _WIDE_RATIOS = {"strength": 10.0, "rate": 2.0}  # for EWC, whose strength has no natural size
 
@@ -77,7 +77,7 @@ class Frontier:
                     self.measured(task, method, setting, "test", seed=seed)
                 if method in plan.equal_time:
                     self.measured(task, method, setting, "test", steps=self.steps_in_equal_time(task, method))
-                if method == "kfac" and task == TASKS[0]:
+                if method == "kfac" and task == plan.tasks[0]:
                     self.add_underrating(task)
 
     def choose(self, task: str, method: str) -> Setting:

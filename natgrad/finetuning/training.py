@@ -38,6 +38,9 @@ _ADAM = optax.scale_by_adam(b1=0.5, b2=0.99, eps=1e-15)
 _RATE = 0.85  # over √steps, at which noise alone takes the entries of z to a size of about 1
 _WARM_UP, _DECAY = 0.1, 0.7  # shares of the steps
 _NEW_KL = 0.05  # of the first loss: the KL on new rows that counts as much as the budget does on kept ones
+# The steps are sized for a budget of at most this, or this share of the KL on new rows. Longer steps would
+# fill a larger budget with noise, which costs gain. Such a budget lowers λ instead.
+_NOISE_KL, _NOISE_SHARE = 0.02, 0.1
 _FOLLOWING = 0.25  # the share by which the smoothed KL moves to a measurement. A rarer check counts double
 _RISE = 0.3  # the share of the steps in which the KL is let rise to the budget
 _STEERING, _FASTEST = 0.03, 0.2  # how far log λ can fall in one turn, and rise. A few rows tell the KL poorly
@@ -87,7 +90,8 @@ class Training:
         new_kl = _NEW_KL * max(abs(loss), 1)
         self._first_multiplier = new_kl / max_kl / 2
         z = origin(problem.change, jax.random.key(seed))
-        limits = [(new, new_kl), *((chunks, max_kl) for chunks in old)]
+        old_kl = min(max_kl, max(_NOISE_KL, _NOISE_SHARE * new_kl))
+        limits = [(new, new_kl), *((chunks, old_kl) for chunks in old)]
         self.coordinates = Coordinates.of(problem.change, fisher).sized(problem.change, z, limits)
         self.start = TrainingState(
             0, z, _ADAM.init(z), np.ones(len(kept)), np.zeros(len(kept)), np.zeros((steps, 2))
