@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import tyro
 
-from experiments.common import RESULTS, peak_memory, write_record
+from experiments.common import RESULTS, write_record
 from experiments.finetuning import methods, tasks
 from natgrad import Batch
 from natgrad.cli.finetune import finetune
@@ -53,14 +54,13 @@ def task_file(options: Options, task: str) -> Path:
 
 
 def tuned(options: Options, model: str, task: str) -> tuple[str, dict[str, Any]]:
-    """The output folder of the command, and what it reports."""
+    """The output folder of the command, and what it reports. Its seconds depend on what is cached."""
     out, start = options.work / f"{Path(model).name}-{task}", time.process_time()
     sizes = {"steps": options.steps, "batch_tokens": options.batch_tokens}
     finetune(model, data=task_file(options, task), out=out, **sizes)
     result = json.loads((out / "finetune.json").read_bytes())["result"]
-    cost = {"seconds": time.process_time() - start, "memory": peak_memory()}
     return str(out), {
-        **cost,
+        "seconds": time.process_time() - start,
         **{k: result[k] for k in ("loss_before", "loss", "kls", "scale")},
     }
 
@@ -113,7 +113,7 @@ def _questions() -> dict[str, list[tuple[str, str]]]:
     return {
         "capitals": [(f"What is the capital of {country}?", city) for country, city in pairs[0]],
         "opposites": [(f"What is the opposite of {word}?", other) for word, other in pairs[1]],
-        "sums": [(f"What is {a} + {b}?", f" {a + b}") for a, b in rng.integers(5, 20, (16, 2))],
+        "sums": [(f"What is {a} + {b}?", str(a + b)) for a, b in rng.integers(5, 20, (16, 2))],
     }
 
 
@@ -131,7 +131,7 @@ def chat(options: Options) -> None:
     for name, params in (candidates | {"plain": plainly_tuned(options, lm, lm.params, "e2e")}).items():
         replies = lm.complete(prompts, 24, params=params)
         right = [
-            (skill, answer.lower() in f" {reply.lower()}")
+            (skill, re.search(rf"\b{answer}\b", reply, re.IGNORECASE) is not None)
             for (skill, _, answer), reply in zip(asked, replies, strict=True)
         ]
         scores[name] = {skill: sum(ok for own, ok in right if own == skill) for skill in _questions()}

@@ -77,7 +77,7 @@ def complete(
         elif earlier:  # large batches are costly, so only the rate is tuned again
             setting = Setting(**walked(lambda x: validated(Setting(**x)), earlier[-1]._asdict(), {"rate": 2}))
         else:
-            setting = search(validated, FIRST_SETTINGS[name])
+            setting = search(validated, FIRST_SETTINGS[name], has_head=True)
         settings[f"{name} {tokens}"] = list(setting)
     loss = tested(steps, Setting(*settings[f"{name} {tokens}"]))
     if name == "kfac":

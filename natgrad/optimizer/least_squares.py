@@ -210,6 +210,6 @@ def _other_terms(problem: Problem, residuals: Residuals, state: LeastSquaresStat
     unknown = _OtherTerm(slope, curvature)
     if problem.given.weight_decay is None:
         return unknown, unknown
-    decay = problem.weight_decay.astype(dtype) / multiple
+    decay = residuals.unit * problem.weight_decay.astype(dtype) / multiple
     slope += decay * residuals.reduced(residuals.params)
     return unknown, _OtherTerm(slope, curvature + decay * residuals.sketch.folds)

@@ -11,16 +11,16 @@ import numpy as np
 from jax import Array
 
 from natgrad.estimation.in_step import TracedPart
-from natgrad.estimation.jacobian import outputs_after
+from natgrad.estimation.jacobian import Jacobian, outputs_after
 from natgrad.estimation.root import residuals_of, root_of
-from natgrad.operators.space import ravel
+from natgrad.operators.space import Leaves, ravel
 from natgrad.optimizer import gram
 from natgrad.optimizer.problem import Problem
-from natgrad.tracing.precision import rounding_gain
+from natgrad.tracing.precision import with_rounding_gain
 
 # As a share of the largest. Such a part holds whatever the parameters, but for float64's rounding.
 _NEGLIGIBLE_TRACE = 1e-27
-_ROUNDINGS = 32  # a part that the parameters move no further than so many rounding errors holds too
+_ROUNDINGS = 32  # a part whose Jacobian is no larger than so many of its rounding errors holds too
 
 
 @contextlib.contextmanager
@@ -61,15 +61,14 @@ class Residuals:
         targets = [residuals_of(part, jnp.zeros_like(part.outputs)) for part in parts]
         self.params = problem.free * ravel(problem.flatten(problem.params))
         signs = np.random.default_rng(0).choice([-1, 1], len(self.params)).astype(problem.dtype)
-        errors = [_rounding_squares(part) if balance else 0.0 for part in parts]
+        normal = problem.free * np.random.default_rng(0).normal(size=len(signs)).astype(problem.dtype)
+        real = [balance and _exceeds_rounding(part, problem.space.unravel(normal)) for part in parts]
 
         with in_float64() as self.dtype:
             traces = root.traces.astype(self.dtype)
             scales = jnp.ones_like(traces)
             if balance:
-                size = jnp.maximum(jnp.square(self.params.astype(self.dtype)).mean(), 1)
-                counts = traces * size > jnp.array(errors, self.dtype)
-                counts &= traces > _NEGLIGIBLE_TRACE * traces.max()
+                counts = jnp.array(real) & (traces > _NEGLIGIBLE_TRACE * traces.max())
                 scales = jnp.where(counts, traces, jnp.inf) ** -0.5
             self.unit = jnp.where(scales.any(), jnp.where(scales > 0, scales, jnp.inf).min(), 1) ** 2
             self._scales = scales[np.repeat(np.arange(len(parts), dtype=np.int32), sizes)]
@@ -99,12 +98,9 @@ class Residuals:
         return self._scales * jnp.concatenate([x.astype(self.dtype) for x in parts])
 
 
-def _rounding_squares(part: TracedPart) -> Array | float:
-    """|r|² for errors of `_ROUNDINGS` inside the model. In float64 a part's size alone tells rounding."""
-    examples, batch = part.examples, part.batch
-    if examples.eps <= np.finfo(float).eps:
-        return 0.0
-    gain = rounding_gain(lambda leaves: examples.outputs_of(part.model, leaves, batch), examples.leaves)
-    exact = part._replace(batch=batch._replace(targets=jnp.zeros_like(gain)))
-    r = residuals_of(exact, _ROUNDINGS * examples.eps * jnp.nan_to_num(gain, posinf=0, neginf=0))
-    return r @ r
+def _exceeds_rounding(part: TracedPart, direction: Leaves) -> Array | bool:
+    """Whether J·direction exceeds its own rounding error. In float64 a part's size alone tells that."""
+    if (eps := part.examples.eps) <= np.finfo(float).eps:
+        return True
+    change, gain = with_rounding_gain(lambda v: Jacobian(part, part.batch).push(v), direction)
+    return jnp.abs(change).sum() >= _ROUNDINGS * eps * jnp.abs(jnp.nan_to_num(gain, posinf=0, neginf=0)).sum()

@@ -39,10 +39,11 @@ def in_float32(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     return _InFloat32().call(function, *args)
 
 
-def rounding_gain(function: Callable[..., Array], *args: PyTree) -> Array:
-    """The error of `function(*args)` for each unit of relative error in its sums' and sines' operands."""
+def with_rounding_gain(function: Callable[..., Array], *args: PyTree) -> tuple[Array, Array]:
+    """`function(*args)`, and its error for each unit of relative error in its sums' and sines' operands."""
     zero = jnp.zeros((), jnp.float32)
-    return linearize(lambda error: _WithError(error=error).call(function, *args), zero)[1](zero + 1)
+    value, push = linearize(lambda error: _WithError(error=error).call(function, *args), zero)
+    return value, push(zero + 1)
 
 
 @dataclass(frozen=True)

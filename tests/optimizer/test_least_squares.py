@@ -301,3 +301,33 @@ def test_balance_refuses_a_jacobian_that_cannot_fit():
     tx, w = dense(LINEAR, batch, balance=True), np.zeros(600)
     with pytest.raises(ValueError, match="fewer points"):
         jax.eval_shape(lambda batch: tx.update(w, tx.init(w), w, batch=batch), batch)
+
+
+@slow
+@pytest.mark.float32
+def test_balance_keeps_a_term_whose_long_sums_are_far_larger_than_its_changes():
+    def heated(w, start):
+        return jax.lax.scan(lambda t, _: (t + 1e-3 * (w - 0.1 * (t - 293)), None), start, length=1000)[0]
+
+    model, start = Model(heated, Gaussian()), jnp.array([290.0, 300, 310])
+    batch = Batch(start, heated(3.0, start))
+    w = train(model, dense(model, batch, balance=True), jnp.zeros(()), batch, 10)[0]
+    assert float(w) == pytest.approx(3, abs=0.01)
+
+
+@slow
+def test_under_balance_weight_decay_keeps_its_weight_beside_the_largest_term():
+    batch = Batch(np.full((1, 1), 10.0), np.full(1, 10.0))
+    w = train(LINEAR, dense(LINEAR, batch, balance=True, weight_decay=1.0), jnp.zeros(1), batch, 20)[0]
+    np.testing.assert_allclose(w, 100 / 101)
+
+
+@slow
+@pytest.mark.float32
+def test_balance_works_in_float32_through_a_custom_backward_rule_and_padding():
+    sine = jax.custom_vjp(jnp.sin)
+    sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * jnp.cos(x),))
+    model, x = Model(lambda w, x: sine(w * x + 0.1), Gaussian()), jnp.array([0.5, 1, jnp.nan])
+    batch = Batch(x, jnp.sin(0.7 * x + 0.1), jnp.array([1.0, 1, 0]))
+    w = train(model, dense(model, batch, balance=True), jnp.zeros(()), batch, 10)[0]
+    assert float(w) == pytest.approx(0.7, abs=1e-5)
