@@ -18,7 +18,7 @@ def measure(bench: Bench, task: str, budgets: tuple[float, ...], steps: int, out
     chunks = bench.problem.chunks(Rows.of(lm.model, [fresh], "the fresh samples"))
     options = {"keep": bench.samples, "steps": steps, "batch_size": 2, "fisher": bench.fisher()}
     for budget in budgets:
-        tuned = natgrad.finetune(lm.model, lm.params, bench.rows(task).groups, max_kl=budget, **options)
+        tuned = natgrad.finetune(lm.model, lm.params, list(bench.rows(task).groups), max_kl=budget, **options)
         kl = mean_kl(lm.model, lm.params, tuned.params, chunks)
         found = {"reported": tuned.kl, "fresh": kl.mean, "error": kl.error}
         runs.append({"max_kl": budget, "gain": tuned.loss_before - tuned.loss} | found)

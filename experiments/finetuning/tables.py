@@ -45,14 +45,14 @@ def cell(runs: list[dict[str, Any]], *, scaled: bool = True) -> str:
     kls, rise = np.array([x["kl"] for x in points]), np.mean([x["rise"] for x in points])
     text = f"{kls.mean():.4f}" + f" ± {np.ptp(kls) / 2:.4f}" * (len(kls) > 1) + f" ({rise:+.3f})"
     short = [AIM * x["gains"][-1] / x["aim"] for x in tests if scaled and not x["at_aim"]]
-    return text + (f", {len(short)} short at {np.mean(short):.0%}" if short else "")
+    return text + (f", but gains only {np.mean(short):.0%}" if short else "")
 
 
 def table(record: dict[str, Any]) -> str:
     tasks = [task for task in TASKS if runs_of(record, task, "plain")]
     aims = [np.mean([run["test"]["aim"] for run in runs_of(record, task, "plain")]) for task in tasks]
     header = [record["model"], *(f"{TITLES[x]}, gain {aim:.2f}" for x, aim in zip(tasks, aims, strict=True))]
-    rows = [[*header, "seeds", "seconds"], ["---", *["--:"] * (len(tasks) + 2)]]
+    rows = [[*header, "seconds"], ["---", *["--:"] * (len(tasks) + 1)]]
     lines = [
         (label + ", scaled down" * (method == "plain") + ", for longer" * longer, method, longer, True)
         for method, label in METHODS.items()
@@ -62,26 +62,27 @@ def table(record: dict[str, Any]) -> str:
         runs = [runs_of(record, task, method, longer=longer) for task in tasks]
         if seconds := [run["seconds"] for own in runs for run in own]:
             cells = [cell(own, scaled=scaled) for own in runs]
-            rows.append([label, *cells, str(max(map(len, runs))), f"{np.median(seconds):.0f}"])
+            rows.append([label, *cells, f"{np.median(seconds):.0f}"])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def draw(records: list[dict[str, Any]], path: Path) -> None:
     """A line for each seed, from the adapter as it was trained to its point at the aim."""
-    with figure(len(records), len(TASKS), size=(9, 2.7 * len(records)), squeeze=False) as (fig, grid):
+    lines, layout = {}, {"size": (9, 2.7 * len(records)), "squeeze": False, "sharex": True}
+    with figure(len(records), len(TASKS), **layout) as (fig, grid):
         for record, row in zip(records, grid, strict=True):
             for task, axes in zip(TASKS, row, strict=True):
                 for (method, label), color in zip(METHODS.items(), COLORS, strict=False):
-                    for i, test in enumerate(run["test"] for run in runs_of(record, task, method)):
+                    for test in (run["test"] for run in runs_of(record, task, method)):
                         points = [test | {"gain": test["gains"][-1]}, *filter(None, [test["at_aim"]])]
                         x, y = np.array([[p["kl"], 100 * AIM * p["gain"] / test["aim"]] for p in points]).T
                         style = {"color": color, "markersize": 4, "linewidth": 0.8}
-                        axes.plot(x, y, "o-", label=None if i else label, **style)
+                        (lines[label],) = axes.plot(x, y, "o-", **style)
                 axes.axhline(100 * AIM, color="black", linestyle=":", linewidth=0.5)
                 title = f"{record['model']} on {TITLES[task]}"
                 axes.set(title=title, xscale="log", xlabel="KL on news (nats a token)")
             row[0].set_ylabel("gain (% of plain LoRA's)")
-        fig.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(METHODS))
+        fig.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=len(METHODS))
         save_figure(fig, path)
 
 
