@@ -12,8 +12,16 @@ from natgrad.finetuning.measuring import mean_kl
 from natgrad.finetuning.rows import Rows
 
 
-def measure(bench: Bench, task: str, budgets: tuple[float, ...], steps: int, out: Path) -> None:
-    lm, setup, runs = bench.lm, bench.setup, []
+def main(
+    setup: Setup,
+    task: str = "e2e",
+    budgets: tuple[float, ...] = (0.005, 0.2),
+    steps: int = 60,
+    out: Path = RESULTS / "finetuning",
+) -> None:
+    """Fine-tune on `task` within each budget, and measure the KL on fresh samples."""
+    bench = Bench(setup)
+    lm, runs = bench.lm, []
     fresh = lm.sample(jax.random.key(1), setup.samples // 2, setup.length)
     chunks = bench.problem.chunks(Rows.of(lm.model, [fresh], "the fresh samples"))
     options = {"keep": bench.samples, "steps": steps, "batch_size": 2, "fisher": bench.fisher()}
@@ -25,17 +33,6 @@ def measure(bench: Bench, task: str, budgets: tuple[float, ...], steps: int, out
         record = {"model": Path(setup.model).name, "task": task, "steps": steps, "runs": runs}
         write_record("budgets", record, directory=out)
         print(runs[-1], flush=True)
-
-
-def main(
-    setup: Setup,
-    task: str = "e2e",
-    budgets: tuple[float, ...] = (0.005, 0.2),
-    steps: int = 60,
-    out: Path = RESULTS / "finetuning",
-) -> None:
-    """Fine-tune on `task` within each budget, and measure the KL on fresh samples."""
-    measure(Bench(setup), task, budgets, steps, out)
 
 
 if __name__ == "__main__":

@@ -75,9 +75,7 @@ def sizes(
     for width, count in itertools.product(widths, points):
         key = {"width": width, "points": count, "steps": steps}
         if not any(key.items() <= run.items() for run in record["runs"]):
-            with multiprocessing.get_context("spawn").Pool(
-                1
-            ) as pool:  # so that the peak of memory is its own
+            with multiprocessing.get_context("spawn").Pool(1) as pool:  # for its own peak of memory
                 record["runs"].append(key | pool.apply(_at_size, (width, count, steps)))
             write_record("sizes", record, directory=out)
             print(record["runs"][-1], flush=True)
