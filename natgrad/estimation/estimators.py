@@ -11,7 +11,7 @@ from jax import Array
 
 from natgrad.likelihoods import Likelihood, Weighted
 from natgrad.model import Batch, Model, expand, information_weights, zero_masked
-from natgrad.tracing.noise import key_for_row
+from natgrad.tracing.noise import key_for_row, signs_for_rows
 
 ESTIMATORS = ("exact", "sampled", "empirical")
 MAX_EXACT_OUTPUTS = 100_000
@@ -77,14 +77,14 @@ def cotangents(
             return weighted_root(likelihood, outputs, weights, jnp.broadcast_to(unit, outputs.shape))
 
         return column, math.prod(columns)
+    if estimator == "signs":
+        signs = signs_for_rows(key, rows, shape, outputs.dtype)
+        return lambda _: weighted_root(likelihood, outputs, weights, signs), 1
     safe = zero_masked(outputs, weights)
     if estimator == "empirical":
         score = likelihood.observed_score(safe, chunk.targets)
     else:
         keys = jax.vmap(key_for_row, (None, 0))(key, rows)
-        if estimator == "signs":
-            signs = jax.vmap(lambda k: jax.random.rademacher(k, shape, outputs.dtype))(keys)
-            return lambda _: weighted_root(likelihood, outputs, weights, signs), 1
         score = jax.vmap(likelihood.sampled_score)(keys, safe)
     return lambda _: _weighted(score, outputs, weights), 1
 

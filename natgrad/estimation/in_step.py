@@ -123,8 +123,8 @@ def _thinned(part: TracedPart, layers: Sequence[Layer], turn: Array) -> TracedPa
 
 
 def _traced(part: Part, params: PyTree) -> TracedPart:
-    model, examples = part.model, separately(part.model, params, part.batch)
-    outputs = jax.eval_shape(model.outputs, params, part.batch)
+    model, outputs = part.model, jax.eval_shape(part.model.outputs, params, part.batch)
+    examples = separately(model, params, part.batch)
     if examples is not None and examples.proven:
         batch = masked(part.batch, separate=True)
         return TracedPart(model, batch, outputs, True, examples, batch)

@@ -18,7 +18,8 @@ from natgrad.checks import PyTree, is_key
 from natgrad.files import from_numpy
 from natgrad.optimizer.kfac import KfacState
 from natgrad.optimizer.least_squares import LeastSquaresState
-from natgrad.optimizer.preconditioner import PreconditionerState
+from natgrad.optimizer.preconditioner import Blocks, PreconditionerState
+from natgrad.optimizer.stacks import by_leaf, joined
 from natgrad.optimizer.updates import NaturalGradientState
 from natgrad.optimizer.whitening import estimating_steps
 from natgrad.sharding import placed_like
@@ -110,14 +111,15 @@ def _taken(arrays: _Stored, place: _Path, like: PyTree) -> PyTree:
 def _fields_of_version_1(like: State) -> dict[str, PyTree]:
     """The fields in their order, each with its structure. That of "curvature" is not known beforehand."""
     if isinstance(like, KfacState):
+        blocks, shares = _unstacked(like)
         return {
             **dict.fromkeys(("version", "step", "taken", "damping"), 0),
             "momentum": like.momentum,
-            "size/shares": like.shares,
+            "size/shares": shares,
             "size/peaks": np.zeros(sum(map(len, like.peaks)), like.noise.dtype),
             "size/step_norm": 0,
-            "whitening/fisher": like.whitening.fisher,
-            "whitening/inverse": like.whitening.inverse,
+            "whitening/fisher": blocks,
+            "whitening/inverse": blocks,
             "diagnostics": like.diagnostics,
         }
     return {
@@ -127,6 +129,21 @@ def _fields_of_version_1(like: State) -> dict[str, PyTree]:
         **dict.fromkeys(("reach", "stiffness", "fingerprint"), 0),
         "diagnostics": like.diagnostics,
     }
+
+
+def _unstacked(like: KfacState) -> tuple[Blocks, tuple[Array, ...]]:
+    """Arrays in the shapes of the factors and the shares of version 1, where each layer had its own."""
+    leaves, factors, shares = jax.tree.leaves(like.momentum), {}, {}
+    diagonal: list[Array | None] = [None] * len(leaves)
+    for stack, (members, (a, g)) in enumerate(zip(like.members, like.whitening.fisher, strict=True)):
+        groups = len(g) // len(members)
+        for leaf in members.tolist():
+            if a is None:
+                diagonal[leaf] = leaves[leaf]
+            else:
+                factors[leaf], shares[leaf] = (a[:groups], g[:groups]), like.shares[stack][:groups]
+    order = sorted(factors)
+    return Blocks(tuple(factors[i] for i in order), tuple(diagonal)), tuple(shares[i] for i in order)
 
 
 def _is_idle(like: State) -> bool:
@@ -171,20 +188,28 @@ def _from_version_1(leaves: list[Any], like: State) -> State:
 
 
 def _kfac(old: dict[str, Any], like: KfacState) -> KfacState:
+    stacks = [members.tolist() for members in like.members]
+    layers = sorted(leaf for members in stacks[: len(like.shares)] for leaf in members)
+    outside = sorted(leaf for members in stacks[len(like.shares) :] for leaf in members)
+    groups = {
+        leaf: len(x) // len(members)
+        for members, x in zip(stacks, like.peaks, strict=True)
+        for leaf in members
+    }
+    peaks = jnp.split(old["size/peaks"], np.cumsum([groups[leaf] for leaf in layers + outside])[:-1])
     whitening = like.whitening._replace(
-        fisher=old["whitening/fisher"],
-        inverse=old["whitening/inverse"],
+        fisher=joined(stacks, by_leaf(old["whitening/fisher"], layers)),
+        inverse=joined(stacks, by_leaf(old["whitening/inverse"], layers)),
         estimates=jnp.int32(len(estimating_steps(int(old["taken"])))),
         damping=old["damping"],
         data_shares=jax.tree.map(jnp.ones_like, like.whitening.data_shares),
     )
     same = {name: old[name] for name in ("step", "taken", "momentum", "diagnostics")}
-    ends = np.cumsum([len(peak) for peak in like.peaks])
     return like._replace(
         noise=optax.tree.norm(old["momentum"]),  # as if the gradients so far had been unrelated
         whitening=whitening,
-        shares=old["size/shares"],
-        peaks=tuple(jnp.split(old["size/peaks"], ends[:-1])),
+        shares=joined(stacks[: len(like.shares)], dict(zip(layers, old["size/shares"], strict=True))),
+        peaks=joined(stacks, dict(zip(layers + outside, peaks, strict=True))),
         **same,
     )
 

@@ -1,7 +1,7 @@
 """What users pass to an optimizer's `init` and `update`, checked and put in the form that a step takes."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -113,20 +113,15 @@ def largest_entry(x: Array) -> Array:
     return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(initial=0)
 
 
-def total_magnitude(x: Array) -> Array:
-    """Σ|x|, which is not finite if any entry is not. It takes one pass, where `largest_entry` takes two."""
-    return jnp.abs(x).sum()
-
-
 def frozen_leaves(grads: Leaves) -> list[Array]:
     """For each leaf, whether the user's gradient is zero throughout, as `optax.freeze` makes it.
 
     Such a leaf stays where it is, whatever its momentum, weight decay, a penalty or its layer would do.
     """
-    return [total_magnitude(g) == 0 for g in grads]
+    return [jnp.abs(g).sum() == 0 for g in grads]
 
 
-def zero_frozen(leaves: Leaves, frozen: list[Array]) -> Leaves:
+def zero_frozen(leaves: Leaves, frozen: Iterable[Array]) -> Leaves:
     return [jnp.where(flag, 0, x) for x, flag in zip(leaves, frozen, strict=True)]
 
 
@@ -140,7 +135,7 @@ def as_leaves(tree: PyTree, params: PyTree) -> Leaves:
 
 
 def with_penalty_gradient(
-    grads: Leaves, penalty: ewc.Penalty | None, params: PyTree, frozen: list[Array]
+    grads: Leaves, penalty: ewc.Penalty | None, params: PyTree, frozen: Iterable[Array]
 ) -> Leaves:
     if penalty is None:
         return grads
@@ -153,7 +148,8 @@ def as_updates(step: Leaves, grads: PyTree, params: PyTree, *, usable: Array, re
 
     It is zero unless `usable`, and NaN unless the state's version is `readable`, as no error can be raised.
     """
-    step = [jnp.where(usable & readable, x, jnp.where(readable, 0, jnp.nan)) for x in step]
+    taken, otherwise = usable & readable, jnp.where(readable, 0, jnp.nan)
+    step = [jnp.where(taken, x, otherwise) for x in step]
     leaves = [
         x.astype(jnp.result_type(leaf)) if is_float(leaf) else jnp.zeros_like(leaf)
         for x, leaf in zip(step, jax.tree.leaves(params), strict=True)

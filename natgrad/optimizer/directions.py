@@ -27,6 +27,7 @@ from natgrad.optimizer.preconditioner import (
     Blocks,
     Preconditioner,
     PreconditionerState,
+    averaged,
     estimate,
     running_mean,
 )
@@ -155,11 +156,11 @@ class EigenbasisDirection:
         spectra, *penalty = when(due.invert, lambda old: self._rebased(old[0], mean), state[1:])
         bases = [(spectrum.left, spectrum.right) for spectrum in spectra]
 
-        def averaged(old: list[Array]) -> list[Array]:
+        def blended(old: list[Array]) -> list[Array]:
             new = [part.values for part in estimate(self.problem.fisher, "ekfac", batches, bases).parts]
             return optax.tree.where(all_finite(new), running_mean(old, new, due.weight), old)
 
-        values = when(due.estimate, averaged, [spectrum.values for spectrum in spectra])
+        values = when(due.estimate, blended, [spectrum.values for spectrum in spectra])
         spectra = tuple(Spectrum(*pair, x) for pair, x in zip(bases, values, strict=True))
         state = EigenbasisState(mean, spectra, *penalty)
         return functools.partial(self._apply, state), state
@@ -222,11 +223,12 @@ class _Due(NamedTuple):
 
 
 def _averaged(preconditioner: Preconditioner, problem: Problem, mean: Blocks, due: _Due) -> Blocks:
-    return when(
-        due.estimate,
-        lambda old: preconditioner.averaged(old, problem.fisher, due.batches, due.weight)[0],
-        mean,
-    )
+    def moved(old: Blocks) -> Blocks:
+        new = preconditioner.estimated(problem.fisher, due.batches)
+        rest = [x.reshape(1, -1) for x in jax.tree.leaves(new.diagonal)]
+        return averaged(old, new, [*jax.tree.leaves(new.factors), *rest], due.weight)[0]
+
+    return when(due.estimate, moved, mean)
 
 
 def _curvature(preconditioner: Preconditioner, problem: Problem, mean: Blocks) -> Blocks:

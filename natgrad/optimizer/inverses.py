@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from natgrad import sharding
-from natgrad.operators.blocks import diagonal_of, each_matrix, times
+from natgrad.operators.blocks import each_matrix, times
 from natgrad.operators.space import ravel
 
 _MAX_TRIES = 8  # of a factorisation, with ten times the shift each
@@ -27,10 +27,19 @@ def diagonals(factors: Sequence[Array]) -> Array:
 
 def mean_eigenvalues(factors: Sequence[Array]) -> Array:
     """Of every group of every factor, in one vector."""
-    sizes = np.concatenate([[x.shape[1]] * len(x) for x in factors])
+    traces = _by_group(diagonals(factors), factors)
+    return traces / _sizes(factors).astype(traces.dtype)
+
+
+def _sizes(factors: Sequence[Array]) -> np.ndarray:
+    return np.concatenate([[x.shape[1]] * len(x) for x in factors])
+
+
+def _by_group(entries: Array, factors: Sequence[Array]) -> Array:
+    """The sums over each group, of `entries` that run as the factors' `diagonals` do."""
+    sizes = _sizes(factors)
     groups = np.repeat(np.arange(len(sizes)), sizes)
-    traces = jax.ops.segment_sum(diagonals(factors), groups, len(sizes), indices_are_sorted=True)
-    return traces / sizes.astype(traces.dtype)
+    return jax.ops.segment_sum(entries, groups, len(sizes), indices_are_sorted=True)
 
 
 def shifted_inverses(factors: Sequence[Array], scales: Array, shifts: Array, mesh: Any) -> list[Array]:
@@ -57,34 +66,38 @@ def relative_inverses(
     """(X/x̄ + damping·I)⁻¹ for each group X of each factor, and whether all of them are finite.
 
     x̄ is the mean eigenvalue. Only the rows and columns that are `used`, `[groups, n]`, count. The others get
-    the identity, and so does a factor of zeros. All of the arithmetic is done on whole stacks, so that what
-    is compiled hardly grows with the number of factors.
+    the identity, and so does a factor of zeros.
     """
     inverses: dict[int, Array] = {}
-    finite = []
-    for members in _stacks(factors):
-        if factors[members[0]].ndim == 2:
-            for i in members:
-                scale, shift = _scale_and_shift(factors[i], used[i], damping, 1)
-                inverses[i] = 1 / (scale * factors[i] + shift)
-                finite.append(jnp.isfinite(inverses[i].sum(1)))
-            continue
-        stack, rows = _stacked(factors, members), _stacked(used, members)
-        scale, shift = _scale_and_shift(diagonal_of(stack), rows, damping, rows.sum(1, keepdims=True))
-        stack = jnp.where(rows[:, None], scale[..., None] * stack, 0)
-        stack = sharding.divided(functools.partial(each_matrix, _inverse), mesh, stack, shift)
-        inverses |= _unstacked(stack, factors, members)
-        finite.append(jnp.isfinite(stack[:, 0, 0]))  # a failed factorisation leaves no entry finite
-    return [inverses[i] for i in range(len(factors))], jnp.concatenate(finite).all()
+    for i, x in enumerate(factors):
+        if x.ndim == 2:
+            scale, shift = _scale_and_shift(x.mean(1, where=used[i]), used[i], damping, jnp.ones(len(x)))
+            inverses[i] = 1 / (scale * x + shift)
+    checked = list(inverses.values())
+    classes = [members for members in _stacks(factors) if members[0] not in inverses]
+    if classes:
+        stacks, rows = ([_stacked(arrays, members) for members in classes] for arrays in (factors, used))
+        entries = jnp.stack(
+            [jnp.where(ravel(rows), diagonals(stacks), 0), ravel(rows).astype(damping.dtype)], 1
+        )
+        sums = jnp.split(_by_group(entries, stacks), np.cumsum(list(map(len, stacks)))[:-1])
+        for members, stack, own, (traces, sizes) in zip(
+            classes, stacks, rows, (x.T for x in sums), strict=True
+        ):
+            scale, shift = _scale_and_shift(traces / sizes, own, damping, sizes)
+            stack = jnp.where(own[:, None], scale[..., None] * stack, 0)
+            stack = sharding.divided(functools.partial(each_matrix, _inverse), mesh, stack, shift)
+            inverses |= _unstacked(stack, factors, members)
+            checked.append(stack[:, 0, 0])  # a failed factorisation leaves no entry finite
+    return [inverses[i] for i in range(len(factors))], jnp.isfinite(ravel(checked)).all()
 
 
-def _scale_and_shift(diagonal: Array, used: Array, damping: Array, size: Any) -> tuple[Array, Array]:
+def _scale_and_shift(means: Array, used: Array, damping: Array, sizes: Array) -> tuple[Array, Array]:
     """For each row of each group, 1/x̄ and the damping with a margin for rounding, or else 0 and 1."""
-    info = jnp.finfo(diagonal.dtype)
-    mean = diagonal.mean(1, keepdims=True, where=used)
-    known = used & (mean > info.tiny)
-    margin = _ROUNDING_MARGIN * info.eps * jnp.asarray(size, diagonal.dtype)
-    return jnp.where(known, 1 / mean, 0), jnp.where(known, damping + margin, 1)
+    info = jnp.finfo(means.dtype)
+    known = used & (means > info.tiny)[:, None]
+    margin = _ROUNDING_MARGIN * info.eps * sizes.astype(means.dtype)[:, None]
+    return jnp.where(known, 1 / means[:, None], 0), jnp.where(known, damping + margin, 1)
 
 
 def shifted_cholesky(matrix: Array, shift: Array) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -13,11 +14,13 @@ from natgrad import ewc
 from natgrad.checks import PyTree, require_count
 from natgrad.estimation.in_step import BatchFisher
 from natgrad.model import Data, Objective, as_data, shapes_of
-from natgrad.operators.space import Leaves, Space, working_dtype
+from natgrad.operators.blocks import sandwich
+from natgrad.operators.space import Space, working_dtype
 from natgrad.optimizer import arguments
 from natgrad.optimizer.arguments import Hyperparameters
-from natgrad.optimizer.preconditioner import Preconditioner, whitened
-from natgrad.optimizer.sizing import on_matrices, scale_by_balance, scale_to_size
+from natgrad.optimizer.preconditioner import Preconditioner
+from natgrad.optimizer.sizing import scale_by_balance, scale_to_size
+from natgrad.optimizer.stacks import Matrices, Stacks
 from natgrad.optimizer.state import Diagnostics
 from natgrad.optimizer.whitening import initial_whitening, refreshed
 from natgrad.sharding import auto_sharded, mesh_of, placed_like
@@ -38,6 +41,7 @@ class KfacState(NamedTuple):
     taken: Array  # the steps that were not skipped
     momentum: PyTree
     noise: Array  # the norm that the momentum would have if the gradients were unrelated
+    members: Any  # for each stack, the number of the first leaf of each member
     whitening: Any  # a WhiteningState
     shares: Any  # of `scale_by_balance`
     peaks: Any  # of `scale_to_size`
@@ -88,12 +92,11 @@ def kfac(
 
     def init(params: PyTree) -> KfacState:
         # For an empty group of a partition, and for optax.tree_map_params, a scalar stands for each part.
-        shapes = (jax.ShapeDtypeStruct((), jnp.float32),) * 3
+        parts: Any = [jnp.zeros((), jnp.float32) for _ in range(4)]
         if jax.tree.leaves(params):
             part, data = arguments.for_init(model, params, like, example)
-            build = functools.partial(auto_sharded, functools.partial(_initial_parts, limit, part))
-            shapes = jax.eval_shape(build, params, data)
-        return _initial_state(params, *jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
+            parts = _initial_parts(limit, part, params, data)
+        return _initial_state(params, *parts)
 
     def update(
         updates: PyTree,
@@ -126,19 +129,22 @@ def _step(
     given: Hyperparameters,
     decays: list[Array],
 ) -> tuple[PyTree, KfacState]:
-    fisher, preconditioner = _curvature(limit, model, params, data)
-    layers, dtype = preconditioner.layers, preconditioner.dtype
+    fisher, stacks = _curvature(limit, model, params, data)
+    shapes, dtype = stacks.preconditioner.shapes, stacks.preconditioner.dtype
     learning_rate, damping, weight_decay = (
         jnp.asarray(x, dtype) for x in (given.learning_rate, given.damping, given.weight_decay)
     )
-    gradient = arguments.as_leaves(grads, params)
-    frozen = arguments.frozen_leaves(gradient)
-    gradient = arguments.with_penalty_gradient(gradient, penalty, params, frozen)
-    magnitude = jnp.stack([arguments.total_magnitude(g) / max(g.size, 1) for g in gradient]).sum()
+    leaves = arguments.as_leaves(grads, params)
+    gradient = stacks.matrices(leaves)
+    frozen = (magnitudes := stacks.magnitudes(gradient)) == 0
+    if penalty is not None:
+        leaves = arguments.with_penalty_gradient(leaves, penalty, params, frozen)
+        magnitudes = stacks.magnitudes(gradient := stacks.matrices(leaves))
+    magnitude = (magnitudes / np.array([max(math.prod(shape), 1) for shape in shapes], dtype)).sum()
     finite = jnp.isfinite(magnitude) & jnp.isfinite(learning_rate) & jnp.isfinite(weight_decay)
     whitening, usable = refreshed(
         state.whitening,
-        preconditioner,
+        stacks,
         fisher,
         step=state.taken,
         damping=damping,
@@ -148,54 +154,61 @@ def _step(
         usable=fisher.valid & finite & (fisher.has_weight | (magnitude > 0)),
     )
 
-    taken, momentum = state.taken.astype(dtype), jax.tree.leaves(state.momentum)
+    taken, momentum = state.taken.astype(dtype), stacks.matrices(jax.tree.leaves(state.momentum))
     unit = jnp.maximum(jnp.maximum(state.noise, magnitude), jnp.finfo(dtype).tiny)  # keeps squares in range
     beta = 1 - 1 / _horizon_at(taken)
     agreement = jnp.where(state.noise > 0, _norm(momentum, unit) / state.noise, 1)
     rate = learning_rate * _rate_at(taken, agreement, _targets_in_a_row(fisher))
-    without_frozen = optax.stateless(lambda leaves, _: arguments.zero_frozen(leaves, frozen))
+    moving, decaying = stacks.by_row(~frozen), stacks.by_row(jnp.array(decays, bool))
+    without_frozen = optax.stateless(lambda matrices, _: _only(moving, matrices))
     chain = optax.chain(
         optax.trace(beta, nesterov=True),
         optax.scale(1 / unit),
         without_frozen,
-        on_matrices(
-            preconditioner,
-            optax.stateless(lambda matrices, _: whitened(whitening.inverse, matrices)),
-            scale_by_balance(layers, None if penalty is None else whitening.data_shares),
-            scale_to_size(preconditioner, beta, unit),
+        optax.stateless(
+            lambda m, _: [sandwich(a, x, g) for (a, g), x in zip(whitening.inverse, m, strict=True)]
         ),
-        _add_decayed_weights(weight_decay, decays),
+        scale_by_balance(stacks.all, None if penalty is None else whitening.data_shares),
+        scale_to_size(stacks.all, beta, unit),
+        optax.stateless(lambda step, w: optax.tree.add_scale(step, weight_decay, _only(decaying, w))),
         optax.scale(-rate),
         without_frozen,
     )
+    weights, empty = stacks.matrices(arguments.as_leaves(params, params)), optax.EmptyState()
 
-    def take(momentum: Leaves, shares: Any, peaks: Any) -> tuple[Any, ...]:
-        weights, empty = (
-            arguments.zero_frozen(arguments.as_leaves(params, params), frozen),
-            optax.EmptyState(),
+    def take(old: KfacState) -> tuple[Matrices, list[Array], KfacState]:
+        parts = optax.TraceState(momentum), empty, empty, empty, old.shares, old.peaks, empty, empty, empty
+        step, (*_, shares, peaks, _, _, _) = chain.update(gradient, parts, _only(moving, weights))
+        # The stored momentum is not stacked, so that it stays sharded as the parameters are.
+        tree = jax.tree.unflatten(jax.tree.structure(old.momentum), leaves)
+        return (
+            step,
+            stacks.places,
+            old._replace(
+                taken=old.taken + 1,
+                momentum=optax.tree.add_scale(tree, beta, old.momentum),
+                noise=jnp.hypot(beta * old.noise, _norm(gradient, unit)),
+                shares=shares,
+                peaks=peaks,
+            ),
         )
-        old = optax.TraceState(momentum), empty, empty, (empty, shares, peaks), empty, empty, empty
-        step, (trace, _, _, (_, shares, peaks), *_) = chain.update(gradient, old, weights)
-        return step, trace.trace, shares, peaks
 
-    def skip(*old: Any) -> tuple[Any, ...]:
-        return list(map(jnp.zeros_like, gradient)), *old
+    def skip(old: KfacState) -> tuple[Matrices, list[Array], KfacState]:
+        return gradient, optax.tree.zeros_like(stacks.places), old  # `as_updates` puts zeros in its place
 
-    step, momentum, shares, peaks = jax.lax.cond(usable, take, skip, momentum, state.shares, state.peaks)
-    updates = arguments.as_updates(step, grads, params, usable=usable, readable=state.version == VERSION)
-    return updates, state._replace(
+    step, places, new = jax.lax.cond(usable, take, skip, state._replace(whitening=None))
+    readable = state.version == VERSION
+    updates = arguments.as_updates(
+        stacks.leaves(step, places), grads, params, usable=usable, readable=readable
+    )
+    return updates, new._replace(
         step=state.step + 1,
-        taken=state.taken + jnp.where(usable, 1, 0),
-        momentum=jax.tree.unflatten(jax.tree.structure(state.momentum), momentum),
-        noise=jnp.where(usable, jnp.hypot(beta * state.noise, _norm(gradient, unit)), state.noise),
         whitening=whitening,
-        shares=shares,
-        peaks=peaks,
         diagnostics=state.diagnostics._replace(
             damping=whitening.damping,
             rate=jnp.where(usable, rate, 0),
             momentum=beta,
-            step_norm=optax.tree.norm(step),
+            step_norm=jnp.where(usable, optax.tree.norm(step), 0),
             skipped=state.diagnostics.skipped + jnp.where(usable, 0, 1),
         ),
     )
@@ -233,9 +246,9 @@ def _targets_in_a_row(fisher: BatchFisher) -> int:
     )
 
 
-def _norm(leaves: Leaves, unit: Array) -> Array:
-    """The norm of leaves of about the size of `unit`, whose own squares may be out of range."""
-    return unit * optax.tree.norm(optax.tree.scale(1 / unit, leaves))
+def _norm(matrices: Matrices, unit: Array) -> Array:
+    """The norm of entries of about the size of `unit`, whose own squares may be out of range."""
+    return unit * optax.tree.norm(optax.tree.scale(1 / unit, matrices))
 
 
 def _decays(mask: Any, params: PyTree) -> list[Any]:
@@ -245,32 +258,35 @@ def _decays(mask: Any, params: PyTree) -> list[Any]:
     return jax.tree.leaves(jax.tree.broadcast(True if mask is None else mask, params))
 
 
-def _add_decayed_weights(weight_decay: Array, decays: list[Array]) -> optax.GradientTransformation:
-    """As optax's, whose mask cannot be traced."""
-
-    def decayed(step: Leaves, weights: Leaves) -> Leaves:
-        return [
-            x + jnp.where(on, weight_decay, 0) * w for x, w, on in zip(step, weights, decays, strict=True)
-        ]
-
-    return optax.stateless(decayed)
+def _only(rows: list[Array], matrices: Matrices) -> Matrices:
+    """Zero in all other rows."""
+    return [jnp.where(own[..., None], x, 0) for own, x in zip(rows, matrices, strict=True)]
 
 
-def _curvature(limit: int, model: Objective, params: PyTree, data: Any) -> tuple[BatchFisher, Preconditioner]:
+def _curvature(limit: int, model: Objective, params: PyTree, data: Any) -> tuple[BatchFisher, Stacks]:
     fisher, shapes = BatchFisher(model, params, data, limit), Space.of(params).shapes
-    return fisher, Preconditioner(fisher.layers, shapes, working_dtype(params), mesh_of((params, data)))
+    return fisher, Stacks(
+        Preconditioner(fisher.layers, shapes, working_dtype(params), mesh_of((params, data)))
+    )
 
 
-def _initial_parts(limit: int, model: Objective, params: PyTree, data: Any) -> tuple[Any, Any, Any]:
-    """The state's `whitening`, `shares` and `peaks`."""
-    _, preconditioner = _curvature(limit, model, params, data)
-    matrices = preconditioner.matrices([jnp.zeros(s, preconditioner.dtype) for s in preconditioner.shapes])
-    shares = scale_by_balance(preconditioner.layers, None).init(matrices)
-    peaks = scale_to_size(preconditioner, 0.0, 1.0).init(matrices)
-    return initial_whitening(preconditioner), shares, peaks
+def _initial_parts(limit: int, model: Objective, params: PyTree, data: Any) -> tuple[Any, ...]:
+    """The state's `members`, `whitening`, `shares` and `peaks`."""
+    members = []
+
+    def parts(params: PyTree, data: Any) -> tuple[Any, Any, Any]:
+        _, stacks = _curvature(limit, model, params, data)
+        members.extend(stacks.members)
+        matrices = [jnp.zeros(stack.sizes, stacks.preconditioner.dtype) for stack in stacks.all]
+        sizing = scale_by_balance(stacks.all, None), scale_to_size(stacks.all, 0.0, 1.0)
+        return initial_whitening(stacks), sizing[0].init(matrices), sizing[1].init(matrices)
+
+    shapes = jax.eval_shape(functools.partial(auto_sharded, parts), params, data)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    return tuple(jnp.array(own, jnp.int32) for own in members), *zeros
 
 
-def _initial_state(params: PyTree, whitening: Any, shares: Any, peaks: Any) -> KfacState:
+def _initial_state(params: PyTree, *parts: Any) -> KfacState:
     dtype, space = working_dtype(params), Space.of(params)
 
     def zeros(count: int, dtype: Any) -> list[Array]:
@@ -279,4 +295,4 @@ def _initial_state(params: PyTree, whitening: Any, shares: Any, peaks: Any) -> K
     momentum = space.unflatten(placed_like([jnp.zeros(shape, dtype) for shape in space.shapes], params))
     report = Diagnostics(*zeros(6, dtype), *zeros(2, jnp.int32))
     step, taken, noise = *zeros(2, jnp.int32), *zeros(1, dtype)
-    return KfacState(jnp.int32(VERSION), step, taken, momentum, noise, whitening, shares, peaks, report)
+    return KfacState(jnp.int32(VERSION), step, taken, momentum, noise, *parts, report)

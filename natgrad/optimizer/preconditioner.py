@@ -3,7 +3,7 @@
 A and G are running means of the factors of the layer's Fisher, F ≈ A ⊗ G. A leaf outside the layers is
 divided by its diagonal Fisher. The optimizers differ in when they estimate and invert, and in how they damp:
 
-    kfac               (A + d·ā·I)⁻¹·M·(G + d·ḡ·I)⁻¹, up to its scale   `Preconditioner.relative_inverse`
+    kfac               (A + d·ā·I)⁻¹·M·(G + d·ḡ·I)⁻¹, up to its scale   `whitening.py`
     natural_gradient   (A + π·ā·I)⁻¹·M·(G + π·ḡ·I)⁻¹, π = √(d/(ā·ḡ))    `Preconditioner.damped_inverse`
 
 Here d is the damping, and ā and ḡ are the factors' mean eigenvalues.
@@ -36,9 +36,7 @@ from natgrad.operators.blocks import (
 )
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Leaves
-from natgrad.optimizer.inverses import diagonals, mean_eigenvalues, relative_inverses, shifted_inverses
-
-Matrices = list[Array]  # each is [groups, inputs, outputs]
+from natgrad.optimizer.inverses import diagonals, mean_eigenvalues, shifted_inverses
 
 
 class Blocks(NamedTuple):
@@ -46,11 +44,6 @@ class Blocks(NamedTuple):
 
     factors: tuple[Pair, ...]  # each layer's (A, G)
     diagonal: tuple[Array | None, ...]  # of each leaf outside the layers
-
-    def is_finite(self) -> Array:
-        """Any entry of a factor that is not finite shows on its diagonal, which is far quicker to check."""
-        rest = [x.reshape(1, -1) for x in self.diagonal if x is not None]
-        return jnp.isfinite(diagonals([*jax.tree.leaves(self.factors), *rest])).all()
 
 
 class PreconditionerState(NamedTuple):
@@ -60,11 +53,20 @@ class PreconditionerState(NamedTuple):
 
 def estimate(fisher: BatchFisher, structure: str, step: Array, bases: Sequence[Bases] = ()) -> Any:
     """F of the batch, from one backward pass of random signs that are fresh at each step."""
-    return fisher.operator(structure, "signs", jax.random.fold_in(jax.random.key(0), step), bases)
+    return fisher.operator(structure, "signs", jax.random.key(step), bases)
 
 
 def running_mean(old: Any, new: Any, weight: Scalar) -> Any:
     return jax.tree.map(lambda x, y: x + weight * (y - x), old, new)
+
+
+def averaged(mean: Any, new: Any, factors: Sequence[Array], weight: Scalar) -> tuple[Any, Array]:
+    """`mean` moved by `weight` towards `new` if its `factors` are finite, and whether they are.
+
+    Any entry of a factor that is not finite shows on its diagonal, which is far quicker to check.
+    """
+    finite = jnp.isfinite(diagonals(factors)).all()
+    return optax.tree.where(finite, running_mean(mean, new, weight), mean), finite
 
 
 @dataclass(frozen=True)
@@ -94,90 +96,55 @@ class Preconditioner:
     def init(self) -> PreconditionerState:
         return PreconditionerState(self.zeros(), self.zeros())
 
-    def averaged(
-        self, mean: Blocks, fisher: BatchFisher, step: Array, weight: Scalar
-    ) -> tuple[Blocks, Array]:
-        """`mean` moved by `weight` towards the batch's Fisher if that is finite, and whether it is."""
-        if self.layers:
-            operator = estimate(fisher, "kfac", step)
-            new = Blocks(tuple((a, g) for a, g in operator.parts), tuple(operator.rest))
-        else:
-            new = Blocks((), tuple(estimate(fisher, "diagonal", step).values))
-        finite = new.is_finite()
-        return optax.tree.where(finite, running_mean(mean, new, weight), mean), finite
+    def estimated(self, fisher: BatchFisher, step: Array) -> Blocks:
+        """The batch's Fisher."""
+        if not self.layers:
+            return Blocks((), tuple(estimate(fisher, "diagonal", step).values))
+        operator = estimate(fisher, "kfac", step)
+        return Blocks(tuple((a, g) for a, g in operator.parts), tuple(operator.rest))
 
     def apply(self, inverse: Blocks, gradient: Leaves) -> Leaves:
-        return self.leaves(whitened(inverse, self.matrices(gradient)))
-
-    def matrices(self, leaves: Leaves) -> Matrices:
-        """One for each layer, and then a single column for each leaf outside the layers."""
-        columns = [leaves[i].reshape(1, -1, 1) for i in self.outside]
-        return [block.gather(leaves) for block in self.blocks] + columns
-
-    def leaves(self, matrices: Matrices) -> Leaves:
-        """The inverse of `matrices`."""
-        count = len(self.layers)
-        rest = {i: x.reshape(self.shapes[i]) for i, x in zip(self.outside, matrices[count:], strict=True)}
-        return assemble(self.blocks, matrices[:count], list(map(rest.get, range(len(self.shapes)))))
+        pairs = zip(inverse.factors, self.blocks, strict=True)
+        matrices = [sandwich(a, block.gather(gradient), g) for (a, g), block in pairs]
+        rest = [None if d is None else d * x for d, x in zip(inverse.diagonal, gradient, strict=True)]
+        return assemble(self.blocks, matrices, rest)
 
     @precise
+    def partial_traces(self, hessian: Operator) -> Blocks:
+        """A penalty's partial traces on each layer, in the forms of its factors, and its diagonal outside."""
+        factors = [
+            tuple(map(in_form, hessian.partial_traces(layer.block), map(len, layer.factor_shapes)))
+            for layer in self.layers
+        ]
+        outside = set(self.outside)
+        diagonal = [x if i in outside else None for i, x in enumerate(jax.tree.leaves(hessian.diagonal()))]
+        return jax.tree.map(lambda x: x.astype(self.dtype), Blocks(tuple(factors), tuple(diagonal)))  # type: ignore[arg-type]
+
     def with_penalty(self, curvature: Blocks, hessian: Operator | None) -> Blocks:
-        """The sum with a penalty's Hessian. A layer gets the Kronecker product with its partial traces."""
+        """The sum with a penalty's Hessian."""
         if hessian is None:
             return curvature
-
-        def cast(arrays: Any) -> Any:
-            return jax.tree.map(lambda x: x.astype(self.dtype), arrays)
-
-        def summed(own: Pair, block: Block) -> Pair:
-            added = cast(hessian.partial_traces(block))
-            total = from_partial_traces([partial_traces_of(*own), added])
-            held = trace_of(added[0]) > 0  # elsewhere the factors stay exactly as they are
-            a, g = (
-                jnp.where(held.reshape(-1, *[1] * (x.ndim - 1)), x, y)
-                for x, y in zip(total, own, strict=True)
-            )
-            return a, g
-
-        factors = [summed(own, block) for own, block in zip(curvature.factors, self.blocks, strict=True)]
-        pairs = zip(curvature.diagonal, cast(jax.tree.leaves(hessian.diagonal())), strict=True)
-        diagonal = [None if own is None else own + added for own, added in pairs]
-        return Blocks(tuple(factors), tuple(diagonal))
+        added = self.partial_traces(hessian)
+        factors = tuple(map(summed, curvature.factors, added.factors))
+        return Blocks(factors, jax.tree.map(jnp.add, curvature.diagonal, added.diagonal))
 
     def without_frozen(self, curvature: Blocks, frozen: Sequence[Array]) -> Blocks:
         """The curvature of the leaves that train, where a layer's weight or its bias is frozen.
 
-        Otherwise the step of the one would count on a move of the other. The frozen rows of A become those of
-        a multiple of I that leaves ā as the other rows have it.
+        Otherwise the step of the one would count on a move of the other. An idle layer keeps its factors for
+        its next use.
         """
 
         def restricted(a: Array, block: Block) -> Array:
             if block.bias is None:
                 return a
-            rows = _frozen_rows(block, frozen)
-            filler = jnp.where(rows, diagonal_of(a).mean(1, keepdims=True, where=~rows), 0)
-            return jnp.where(
-                rows if a.ndim == 2 else rows[:, None] | rows[..., None], in_form(filler, a.ndim), a
+            weight, bias, size = frozen[block.weight], frozen[block.bias], block.sizes[1]
+            return without_rows(
+                a, jnp.where(np.arange(size) < size - 1, weight & ~bias, bias & ~weight)[None]
             )
 
         pairs = zip(curvature.factors, self.blocks, strict=True)
         return curvature._replace(factors=tuple((restricted(a, block), g) for (a, g), block in pairs))
-
-    @precise
-    def relative_inverse(
-        self, curvature: Blocks, damping: Array, frozen: Sequence[Array]
-    ) -> tuple[Blocks, Array]:
-        """(X/x̄ + damping·I)⁻¹ for each factor or diagonal X, and whether all are finite.
-
-        The rows of A that belong to a frozen weight or bias are left out, as in `without_frozen`.
-        """
-        factors = jax.tree.leaves(_as_factors(curvature))
-        used = [jnp.ones(x.shape[:2], bool) for x in factors]
-        for i, block in enumerate(self.blocks):
-            if block.bias is not None:
-                used[2 * i] &= ~_frozen_rows(block, frozen)
-        inverses, finite = relative_inverses(factors, used, damping, self.mesh)
-        return _shaped_like(inverses, curvature), finite
 
     @precise
     def damped_inverse(
@@ -209,33 +176,16 @@ class Preconditioner:
         return Blocks(tuple(zip(inverses[:count], inverses[count:], strict=True)), diagonal)
 
 
-def whitened(inverse: Blocks, matrices: Matrices) -> Matrices:
-    """A⁻¹·M·G⁻¹ for each layer, and the quotient by the diagonal for each other leaf."""
-    sides = [*inverse.factors, *((d.reshape(1, -1), None) for d in inverse.diagonal if d is not None)]
-    return [sandwich(a, m, g) for (a, g), m in zip(sides, matrices, strict=True)]
+@precise
+def summed(own: Pair, added: Pair) -> Pair:
+    """The Kronecker product with the partial traces of A ⊗ G plus those that are `added`."""
+    total = from_partial_traces([partial_traces_of(*own), added])
+    held = trace_of(added[0]) > 0  # elsewhere the factors stay exactly as they are
+    a, g = (jnp.where(held.reshape(-1, *[1] * (x.ndim - 1)), x, y) for x, y in zip(total, own, strict=True))
+    return a, g
 
 
-def relatively_damped(curvature: Blocks, damping: Scalar) -> Blocks:
-    """X + damping·x̄·I for each factor or diagonal X."""
-
-    def damped(factor: Array) -> Array:
-        shift = damping * diagonal_of(factor).mean(1, keepdims=True)
-        return factor + in_form(jnp.broadcast_to(shift, factor.shape[:2]), factor.ndim)
-
-    return _shaped_like([damped(x) for x in jax.tree.leaves(_as_factors(curvature))], curvature)
-
-
-def _frozen_rows(block: Block, frozen: Any) -> Array:
-    """`[1, rows]`, for a block with a bias. An idle layer has none: it keeps its factors for its next use."""
-    weight, bias, size = frozen[block.weight], frozen[block.bias], block.sizes[1]
-    return jnp.where(np.arange(size) < size - 1, weight & ~bias, bias & ~weight)[None]
-
-
-def _as_factors(blocks: Blocks) -> Blocks:
-    """Each diagonal as a diagonal factor of one group."""
-    return blocks._replace(diagonal=jax.tree.map(lambda d: d.reshape(1, -1), blocks.diagonal))
-
-
-def _shaped_like(factors: list[Array], like: Blocks) -> Blocks:
-    blocks = jax.tree.unflatten(jax.tree.structure(like), factors)
-    return jax.tree.map(lambda x, old: x.reshape(old.shape), blocks, like)
+def without_rows(a: Array, rows: Array) -> Array:
+    """A factor whose `rows` are those of a multiple of I, which leaves ā as the other rows have it."""
+    filler = jnp.where(rows, diagonal_of(a).mean(1, keepdims=True, where=~rows), 0)
+    return jnp.where(rows if a.ndim == 2 else rows[:, None] | rows[..., None], in_form(filler, a.ndim), a)

@@ -1,24 +1,19 @@
 """The pieces of `kfac` that turn each layer's whitened direction into a step: its balance and its size.
 
-Both work on a list of arrays [groups, inputs, outputs], which `on_matrices` makes of the parameters' leaves.
-No formula here reads across layers, so XLA compiles the kernels of each shape only once.
+Both work on the arrays [groups, inputs, outputs] of `stacks`, and treat each group alone.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from natgrad.checks import Scalar
-from natgrad.estimation.layers import Layer
 from natgrad.operators.blocks import times
-from natgrad.operators.space import Leaves
-from natgrad.optimizer.preconditioner import Matrices, Preconditioner
+from natgrad.optimizer.stacks import Matrices, Stack
 
 # p(s) = 3.4445 − 4.775·s + 2.0315·s², from Jordan et al., "Muon: an optimizer for hidden layers" (2024).
 _NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
@@ -27,21 +22,8 @@ _SHARE_FLOOR = 0.01  # added to shares whose mean is 1, so that an idle output i
 _PEAK_SLACK = 3.0  # how many times a direction's norm may lie below its peak before the step shrinks
 
 
-def on_matrices(
-    preconditioner: Preconditioner, *pieces: optax.GradientTransformation
-) -> optax.GradientTransformation:
-    """The chain of `pieces`, which take matrices, as a transformation of a list of leaves."""
-    chain, matrices = optax.chain(*pieces), preconditioner.matrices
-
-    def update(updates: Leaves, state: Any, params: Leaves) -> tuple[Leaves, Any]:
-        steps, state = chain.update(matrices(updates), state, matrices(params))
-        return preconditioner.leaves(steps), state
-
-    return optax.GradientTransformation(lambda params: chain.init(matrices(params)), update)
-
-
 def scale_by_balance(
-    layers: Sequence[Layer], data_shares: Sequence[Array] | None
+    stacks: Sequence[Stack], data_shares: Sequence[Array] | None
 ) -> optax.GradientTransformation:
     """Keep a few singular directions, or a few outputs, from taking a layer's whole step.
 
@@ -52,6 +34,7 @@ def scale_by_balance(
     not levelled, since its rows are used apart. A penalty holds some directions back on purpose, which B
     would undo, so w is the data's share of the layer's curvature. It is 1 if `data_shares` is None.
     """
+    layers = [stack for stack in stacks if stack.kind != "outside"]
 
     def init(params: Matrices) -> tuple[Array, ...]:
         return tuple(jnp.zeros(x.shape[::2], x.dtype) for x in params[: len(layers)])
@@ -59,7 +42,7 @@ def scale_by_balance(
     def update(updates: Matrices, state: tuple[Array, ...], params: Any = None) -> tuple[Matrices, Any]:
         directions, shares = list(updates), list(state)
         for i, layer in enumerate(layers):
-            level = updates[i] if _is_table(layer) else _levelled(updates[i])
+            level = updates[i] if layer.kind == "table" else _levelled(updates[i])
             shares[i], weights = _column_weights(shares[i], (level * level).sum(1), _squares(updates[i]))
             directions[i] = level * weights[:, None]
             if data_shares is not None:
@@ -69,9 +52,7 @@ def scale_by_balance(
     return optax.GradientTransformation(init, update)
 
 
-def scale_to_size(
-    preconditioner: Preconditioner, decay: Scalar, unit: Scalar
-) -> optax.GradientTransformation:
+def scale_to_size(stacks: Sequence[Stack], decay: Scalar, unit: Scalar) -> optax.GradientTransformation:
     """Give each layer's direction V a size of its own, whatever the gradient's scale.
 
         peak = max(‖V‖, √decay · the previous peak)
@@ -81,22 +62,17 @@ def scale_to_size(
     grow speeds up as it does. The peak shortens the steps after a burst of instability, and brings a layer to
     rest as its gradient fades. For that it must itself fade more slowly than the momentum, by `decay`.
 
-    The state is the peak of each group of each matrix. The directions come in multiples of `unit`.
+    The state is the peak of each group of each stack. The directions come in multiples of `unit`.
     """
-    rules = [
-        (_unit_norm(layer), _table_norms if _is_table(layer) else _norms) for layer in preconditioner.layers
-    ]
-    for i in preconditioner.outside:  # such a leaf counts as a layer whose outputs run along its longest axis
-        s = math.sqrt(max((1, *preconditioner.shapes[i])))
-        rules.append((s, functools.partial(_entry_norms, s)))
 
     def init(params: Matrices) -> tuple[Array, ...]:
         return tuple(jnp.zeros(len(x), x.dtype) for x in params)
 
     def update(updates: Matrices, state: tuple[Array, ...], params: Matrices) -> tuple[Matrices, Any]:
         steps, peaks = [], []
-        for v, theta, old, (s, norms) in zip(updates, params, state, rules, strict=True):
-            norm, size = norms(v), jnp.sqrt(s * jnp.maximum(s, _norms(theta)))
+        for v, theta, old, stack in zip(updates, params, state, stacks, strict=True):
+            s = math.sqrt(stack.outputs)
+            norm, size = _length(v, stack), jnp.sqrt(s * jnp.maximum(s, _norms(theta)))
             peaks.append(jnp.maximum(unit * norm, decay**0.5 * old))
             divisor = jnp.maximum(norm, peaks[-1] / _PEAK_SLACK / unit)
             steps.append(times(jnp.where(divisor == 0, 0, size / divisor), v))
@@ -105,7 +81,6 @@ def scale_to_size(
     return optax.GradientTransformation(init, update)
 
 
-@jax.jit  # so that layers of one shape are traced once
 def _levelled(direction: Array) -> Array:
     """Two Newton–Schulz steps on each matrix of a stack. Both act on the Gram matrix of its shorter side.
 
@@ -126,7 +101,6 @@ def _levelled(direction: Array) -> Array:
     return both @ direction if wide else direction @ both
 
 
-@jax.jit
 def _column_weights(shares: Array, columns: Array, wanted: Array) -> tuple[Array, Array]:
     """The new shares, from the squared norms of the levelled `columns`, and what multiplies each column.
 
@@ -138,18 +112,11 @@ def _column_weights(shares: Array, columns: Array, wanted: Array) -> tuple[Array
     return shares, jnp.sqrt(restore[:, None] / (_over_mean(shares) + _SHARE_FLOOR))
 
 
-def _unit_norm(layer: Layer) -> float:
-    """√outputs. A table's inputs are one-hot, so there each entry is an output.
-
-    A table that also serves as the last layer counts as that.
-    """
-    _, rows, cols = layer.block.sizes
-    products = [term for term in layer.terms if term.sites[0].kind != "lookup"]
-    return math.sqrt((rows if products[0].swapped else cols) if products else rows * cols)
-
-
-def _is_table(layer: Layer) -> bool:
-    return all(site.kind == "lookup" for site in layer.sites)
+def _length(direction: Array, stack: Stack) -> Array:
+    """What counts as ‖V‖ for each group."""
+    if stack.kind == "outside":
+        return _entry_norms(math.sqrt(stack.outputs), direction)
+    return _table_norms(direction) if stack.kind == "table" else _norms(direction)
 
 
 def _squares(matrices: Array) -> Array:
@@ -160,14 +127,14 @@ def _norms(matrices: Array) -> Array:
     return jnp.sqrt(_squares(matrices))
 
 
-def _entry_norms(unit_norm: float, column: Array) -> Array:
+def _entry_norms(unit_norm: float, rows: Array) -> Array:
     """The norm of a leaf outside the layers, raised so that no entry moves much further than an output.
 
     One entry of a norm's scale or bias moves an output by itself, for every example at once. The largest of n
     normal entries is about √(2·ln(n/2)) times their root mean square.
     """
-    n = max(column.size, 2)
-    return _norms(column) * max(1, unit_norm * math.sqrt(2 * math.log(n / 2) / n))
+    n = max(rows.shape[2], 2)
+    return _norms(rows) * max(1, unit_norm * math.sqrt(2 * math.log(n / 2) / n))
 
 
 def _table_norms(table: Array) -> Array:

@@ -1,5 +1,6 @@
 """Random keys that can be split by row, and functions with their randomness taken out."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,27 @@ def key_for_row(key: Array, row: Array) -> Array:
     for word in (*words[2:], row):
         folded = jax.random.fold_in(folded, word)
     return folded
+
+
+def signs_for_rows(key: Array, rows: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Random signs `[rows, *shape]`, each a hash of the key, its row's number and its place in the row.
+
+    Threefry would take about a second to compile on a CPU, and signs need only be uncorrelated.
+    """
+
+    def mixed(x: Array) -> Array:
+        """The last step of MurmurHash3, in which every bit of x changes every bit of the result."""
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            x = (x ^ (x >> shift)) * jnp.uint32(factor)
+        return x ^ (x >> 16)
+
+    seed = jnp.uint32(0)
+    for word in jax.random.key_data(key) if is_key(key) else key:
+        seed = mixed(seed + word + jnp.uint32(1))
+    seeds = mixed(seed ^ mixed(rows.astype(jnp.uint32)))
+    places = mixed(jnp.arange(math.prod(shape), dtype=jnp.uint32))
+    bits = mixed(seeds[:, None] + places[None]).reshape(len(rows), *shape)
+    return jnp.where(bits >> 31 == 1, 1, -1).astype(dtype)
 
 
 def folded(keys: Array, row: Array) -> Array:
