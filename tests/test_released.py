@@ -83,7 +83,10 @@ def test_every_array_of_a_stored_state_is_carried_over(name, version):
     state = natgrad.upgrade_state(stored, like=like)
     assert (stored["version"], state.version, state.step) == (version, like.version, stored["step"])
     assert jax.tree.map(np.shape, state) == jax.tree.map(np.shape, like)
-    joined = [np.concatenate(state.peaks)] if name == "kfac" else []  # version 1 kept them in one vector
+    joined = []
+    if name == "kfac":  # version 1 kept the peaks in one vector, and a diagonal in the shape of its leaf
+        sides = state.whitening.fisher + state.whitening.inverse
+        joined = [np.concatenate(state.peaks), *(diagonal[0] for a, diagonal in sides if a is None)]
     for path, array in jax.tree.leaves_with_path(stored):
         derived = path[-1].key in ("version", "step_norm") or "penalty_diagonal" in str(path)
         assert derived or any(np.array_equal(array, x) for x in jax.tree.leaves(state) + joined), path

@@ -131,13 +131,17 @@ def _fields_of_version_1(like: State) -> dict[str, PyTree]:
     }
 
 
+def _members(like: KfacState) -> list[list[int]]:
+    return [np.flatnonzero(like.stacks == number).tolist() for number in range(len(like.peaks))]
+
+
 def _unstacked(like: KfacState) -> tuple[Blocks, tuple[Array, ...]]:
     """Arrays in the shapes of the factors and the shares of version 1, where each layer had its own."""
     leaves, factors, shares = jax.tree.leaves(like.momentum), {}, {}
     diagonal: list[Array | None] = [None] * len(leaves)
-    for stack, (members, (a, g)) in enumerate(zip(like.members, like.whitening.fisher, strict=True)):
+    for stack, (members, (a, g)) in enumerate(zip(_members(like), like.whitening.fisher, strict=True)):
         groups = len(g) // len(members)
-        for leaf in members.tolist():
+        for leaf in members:
             if a is None:
                 diagonal[leaf] = leaves[leaf]
             else:
@@ -188,7 +192,7 @@ def _from_version_1(leaves: list[Any], like: State) -> State:
 
 
 def _kfac(old: dict[str, Any], like: KfacState) -> KfacState:
-    stacks = [members.tolist() for members in like.members]
+    stacks = _members(like)
     layers = sorted(leaf for members in stacks[: len(like.shares)] for leaf in members)
     outside = sorted(leaf for members in stacks[len(like.shares) :] for leaf in members)
     groups = {

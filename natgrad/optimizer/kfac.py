@@ -30,6 +30,8 @@ VERSION = 2
 _WARM_UP = 5  # steps over which the rate rises, while the factors rest on few batches
 _FIRST_HORIZON, _LAST_HORIZON = 4, 20  # steps that the momentum averages
 _MAX_SPEED_UP = 1.5  # of the rate on gradients that agree, over its first value on noisy ones
+_FIRST_FALL, _LAST_FALL = 100, 10_000  # the steps between which the rate on noise falls as 1/√step
+_DRIFT_STEPS = 25  # in which steps on noise alone add as much to ‖θ‖² as a layer has at first
 _MAX_FACTOR_SIZE = 4096  # beyond this, inverting a factor outweighs the steps in between
 
 
@@ -41,7 +43,7 @@ class KfacState(NamedTuple):
     taken: Array  # the steps that were not skipped
     momentum: PyTree
     noise: Array  # the norm that the momentum would have if the gradients were unrelated
-    members: Any  # for each stack, the number of the first leaf of each member
+    stacks: Any  # the number of each leaf's stack, or −1 for a bias, which goes with its weight
     whitening: Any  # a WhiteningState
     shares: Any  # of `scale_by_balance`
     peaks: Any  # of `scale_to_size`
@@ -66,7 +68,7 @@ def kfac(
         V = U with its largest singular values and columns levelled
         θ ← θ − rate · (size · V/‖V‖ + weight_decay · θ)        size grows with the layer's width and ‖θ‖
 
-    The rate is `learning_rate` times a few percent: more while successive gradients agree, less on noise.
+    The rate is `learning_rate` times 1 to 20%: more early and while gradients agree, less later on noise.
 
     Call `tx.update(grads, state, params, batch=batch)`. The gradients may be those of any loss, at any scale,
     and the batch needs no targets. With `penalty=`, an `EWC` whose gradient is not in `grads`, the update
@@ -169,7 +171,7 @@ def _step(
             lambda m, _: [sandwich(a, x, g) for (a, g), x in zip(whitening.inverse, m, strict=True)]
         ),
         scale_by_balance(stacks.all, None if penalty is None else whitening.data_shares),
-        scale_to_size(stacks.all, beta, unit),
+        scale_to_size(stacks.all, beta, unit, jnp.sqrt(1 + taken / _DRIFT_STEPS)),
         optax.stateless(lambda step, w: optax.tree.add_scale(step, weight_decay, _only(decaying, w))),
         optax.scale(-rate),
         without_frozen,
@@ -227,15 +229,16 @@ def _horizon_at(step: Array) -> Array:
 def _rate_at(step: Array, agreement: Array, targets: int) -> Array:
     """A step's share of its layer's size.
 
-        rate = (0.09 − 0.038/targets) · min(1.5, √(4/horizon) · max(agreement, 1))
+        rate = (0.135 − 0.07/targets) · min(1.5, max(agreement, 1) / √(1 + min(step, 10,000)/100))
 
-    Averaging shrinks noise by the root of the horizon, and the rate shrinks with it. The agreement is the
-    momentum's norm over what unrelated gradients would give it, so it is about 1 for noise. It rises on whole
-    data sets and early in a run, and takes the place of the number of rows, which `optax.MultiSteps` hides.
+    On noise the best rate falls with the root of a run's length, which is unknown, so the rate falls with the
+    steps taken. The agreement is the momentum's norm over what unrelated gradients would give it, so it is
+    about 1 for noise. It rises on whole data sets and early in a run, and takes the place of the number of
+    rows, which `optax.MultiSteps` hides.
     """
-    share = jnp.sqrt(_FIRST_HORIZON / _horizon_at(step)) * jnp.maximum(agreement, 1)
+    share = jnp.maximum(agreement, 1) * jax.lax.rsqrt(1 + jnp.minimum(step, _LAST_FALL) / _FIRST_FALL)
     warm = jnp.minimum((step + 1) / _WARM_UP, 1)
-    return (0.09 - 0.038 / targets) * jnp.minimum(share, _MAX_SPEED_UP) * warm
+    return (0.135 - 0.07 / targets) * jnp.minimum(share, _MAX_SPEED_UP) * warm
 
 
 def _targets_in_a_row(fisher: BatchFisher) -> int:
@@ -271,19 +274,20 @@ def _curvature(limit: int, model: Objective, params: PyTree, data: Any) -> tuple
 
 
 def _initial_parts(limit: int, model: Objective, params: PyTree, data: Any) -> tuple[Any, ...]:
-    """The state's `members`, `whitening`, `shares` and `peaks`."""
-    members = []
+    """The state's `stacks`, `whitening`, `shares` and `peaks`."""
+    numbers = np.full(len(jax.tree.leaves(params)), -1, np.int32)
 
     def parts(params: PyTree, data: Any) -> tuple[Any, Any, Any]:
         _, stacks = _curvature(limit, model, params, data)
-        members.extend(stacks.members)
+        for number, members in enumerate(stacks.members):
+            numbers[members] = number
         matrices = [jnp.zeros(stack.sizes, stacks.preconditioner.dtype) for stack in stacks.all]
-        sizing = scale_by_balance(stacks.all, None), scale_to_size(stacks.all, 0.0, 1.0)
+        sizing = scale_by_balance(stacks.all, None), scale_to_size(stacks.all, 0.0, 1.0, 1.0)
         return initial_whitening(stacks), sizing[0].init(matrices), sizing[1].init(matrices)
 
     shapes = jax.eval_shape(functools.partial(auto_sharded, parts), params, data)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    return tuple(jnp.array(own, jnp.int32) for own in members), *zeros
+    return jnp.asarray(numbers), *zeros
 
 
 def _initial_state(params: PyTree, *parts: Any) -> KfacState:

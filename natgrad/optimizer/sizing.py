@@ -52,15 +52,20 @@ def scale_by_balance(
     return optax.GradientTransformation(init, update)
 
 
-def scale_to_size(stacks: Sequence[Stack], decay: Scalar, unit: Scalar) -> optax.GradientTransformation:
+def scale_to_size(
+    stacks: Sequence[Stack], decay: Scalar, unit: Scalar, drift: Scalar
+) -> optax.GradientTransformation:
     """Give each layer's direction V a size of its own, whatever the gradient's scale.
 
         peak = max(‖V‖, √decay · the previous peak)
-        step = V · √(s·max(s, ‖θ‖)) / max(‖V‖, peak / slack)
+        step = V · √(s·max(s, ‖θ‖/drift)) / max(‖V‖, peak / slack)
 
     θ is the layer's parameters, and s the norm at which its outputs are of unit size, so a layer that has to
-    grow speeds up as it does. The peak shortens the steps after a burst of instability, and brings a layer to
-    rest as its gradient fades. For that it must itself fade more slowly than the momentum, by `decay`.
+    grow speeds up as it does. Noise alone would have made it `drift` times larger by now. That does not
+    count, or longer steps and larger weights would feed each other for the whole run.
+
+    The peak shortens the steps after a burst of instability, and brings a layer to rest as its gradient
+    fades. For that it must itself fade more slowly than the momentum, by `decay`.
 
     The state is the peak of each group of each stack. The directions come in multiples of `unit`.
     """
@@ -72,7 +77,7 @@ def scale_to_size(stacks: Sequence[Stack], decay: Scalar, unit: Scalar) -> optax
         steps, peaks = [], []
         for v, theta, old, stack in zip(updates, params, state, stacks, strict=True):
             s = math.sqrt(stack.outputs)
-            norm, size = _length(v, stack), jnp.sqrt(s * jnp.maximum(s, _norms(theta)))
+            norm, size = _length(v, stack), jnp.sqrt(s * jnp.maximum(s, _norms(theta) / drift))
             peaks.append(jnp.maximum(unit * norm, decay**0.5 * old))
             divisor = jnp.maximum(norm, peaks[-1] / _PEAK_SLACK / unit)
             steps.append(times(jnp.where(divisor == 0, 0, size / divisor), v))

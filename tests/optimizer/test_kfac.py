@@ -63,9 +63,10 @@ def test_a_linear_model_takes_the_steps_of_the_formula():
         direction = inverse @ (g + beta * momentum)
         peak = max(np.linalg.norm(direction), beta**0.5 * peak)
         length = max(np.linalg.norm(direction), peak / 3)
+        size = (4 / (1 + t / 25) ** 0.5) ** 0.5
         step, state = tx.update(g.astype(np.float32), state, w, batch=batch)
         rate = float(natgrad.diagnostics(state).rate)
-        np.testing.assert_allclose(step, -rate * (4**0.5 * direction / length + 0.3 * 2.0), rtol=1e-4)
+        np.testing.assert_allclose(step, -rate * (size * direction / length + 0.3 * 2.0), rtol=1e-4)
 
 
 @pytest.mark.slow

@@ -102,15 +102,35 @@ def rates(gradients):
 
 
 @pytest.mark.slow
-def test_the_rate_stays_high_while_gradients_agree_and_falls_with_the_horizon_on_noise():
+def test_the_rate_stays_high_while_gradients_agree_and_falls_with_the_steps_on_noise():
     rng = np.random.default_rng(0)
     noise, signal = rng.normal(size=(1000, 2000)), rng.normal(size=(1, 2000))
-    floor = 0.052 * np.sqrt(4 / np.minimum(4 + np.arange(4, 1000) / 50, 20))
-    np.testing.assert_allclose(rates(signal + noise / 10), 0.078)
+    floor = 0.065 / np.sqrt(1 + np.arange(4, 1000) / 100)
+    np.testing.assert_allclose(rates(signal + noise / 10), 0.0975)
     np.testing.assert_allclose(rates(noise * rng.lognormal(size=(1000, 1))), floor, rtol=0.07)
     np.testing.assert_allclose(rates(signal * (-1.0) ** np.arange(1000)[:, None]), floor)
     between = rates(signal / 4 + noise)[-200:]
-    np.testing.assert_allclose(between, floor[-1] * np.sqrt((1 + 39 / 16) / (1 + 1 / 16)), rtol=0.07)
+    np.testing.assert_allclose(between, floor[-200:] * np.sqrt((1 + 39 / 16) / (1 + 1 / 16)), rtol=0.07)
+
+
+def test_the_rate_stops_falling_after_10_000_steps():
+    alternating = (-1.0) ** np.arange(12_000)[:, None] * np.ones(2)
+    np.testing.assert_allclose(rates(alternating)[10_000:], 0.065 / 101**0.5)
+
+
+@pytest.mark.slow
+def test_on_noise_alone_a_layer_grows_and_its_steps_do_not():
+    w, batch = np.eye(16), natgrad.Batch(np.eye(16))
+    tx = natgrad.kfac(LINEAR, batch)
+
+    def step(carry, g):
+        updates, state = tx.update(g, carry[1], carry[0], batch=batch)
+        report = natgrad.diagnostics(state)
+        return (carry[0] + updates, state), report.step_norm / report.rate
+
+    (w, _), sizes = jax.lax.scan(step, (w, tx.init(w)), np.random.default_rng(0).normal(size=(3000, 16, 16)))
+    assert np.linalg.norm(w) > 8 * 4
+    np.testing.assert_allclose(sizes, 4, rtol=0.25)
 
 
 @pytest.mark.slow
