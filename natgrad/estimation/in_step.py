@@ -76,8 +76,11 @@ class BatchFisher:
 
     @property
     def layers(self) -> list[Layer]:
-        """The Kronecker layers, for their blocks and the shapes of their factors."""
-        return self._layers.by_part[0]
+        """The Kronecker layers, each with its uses in all parts."""
+        return [
+            alike[0]._replace(terms=tuple(term for layer in alike for term in layer.terms))
+            for alike in zip(*self._layers.by_part, strict=True)
+        ]
 
     def thinned(self, turn: Array) -> "BatchFisher":
         """The same on every k-th row of a batch with far more than the factors need. Rows come by `turn`."""
@@ -123,8 +126,8 @@ def _thinned(part: TracedPart, layers: Sequence[Layer], turn: Array) -> TracedPa
 
 
 def _traced(part: Part, params: PyTree) -> TracedPart:
-    model, outputs = part.model, jax.eval_shape(part.model.outputs, params, part.batch)
-    examples = separately(model, params, part.batch)
+    model, examples = part.model, separately(part.model, params, part.batch)
+    outputs = jax.eval_shape(model.outputs, params, part.batch)
     if examples is not None and examples.proven:
         batch = masked(part.batch, separate=True)
         return TracedPart(model, batch, outputs, True, examples, batch)

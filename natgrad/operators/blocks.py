@@ -69,7 +69,7 @@ class Block(NamedTuple):
     @property
     def key(self) -> tuple:
         """Equal for blocks that put every entry in the same place."""
-        return self.leaves, tuple(tuple(a for a in role if a.size > 1) for role in self.roles)
+        return self.leaves, tuple(tuple(a for a in role if a.size != 1) for role in self.roles)
 
     def without_bias(self) -> "Block":
         return self._replace(bias=None, bias_shape=())
@@ -81,7 +81,7 @@ class Block(NamedTuple):
 
     def gather(self, leaves: Sequence[Array]) -> Array:
         groups, _, cols = self.sizes
-        matrix = _rearrange(leaves[self.weight], *self._orders()).reshape(groups, -1, cols)
+        matrix = _rearrange(leaves[self.weight], *self._orders()).reshape(groups, extent(self.roles[1]), cols)
         if self.bias is None:
             return matrix
         return jnp.concatenate([matrix, leaves[self.bias].reshape(groups, 1, cols)], 1)

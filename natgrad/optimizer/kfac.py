@@ -14,7 +14,6 @@ from natgrad import ewc
 from natgrad.checks import PyTree, require_count
 from natgrad.estimation.in_step import BatchFisher
 from natgrad.model import Data, Objective, as_data, shapes_of
-from natgrad.operators.blocks import sandwich
 from natgrad.operators.space import Space, working_dtype
 from natgrad.optimizer import arguments
 from natgrad.optimizer.arguments import Hyperparameters
@@ -22,7 +21,7 @@ from natgrad.optimizer.preconditioner import Preconditioner
 from natgrad.optimizer.sizing import scale_by_balance, scale_to_size
 from natgrad.optimizer.stacks import Matrices, Stacks
 from natgrad.optimizer.state import Diagnostics
-from natgrad.optimizer.whitening import initial_whitening, refreshed
+from natgrad.optimizer.whitening import initial_whitening, refreshed, whitened
 from natgrad.sharding import auto_sharded, mesh_of, placed_like
 
 VERSION = 2
@@ -43,7 +42,7 @@ class KfacState(NamedTuple):
     taken: Array  # the steps that were not skipped
     momentum: PyTree
     noise: Array  # the norm that the momentum would have if the gradients were unrelated
-    stacks: Any  # the number of each leaf's stack, or −1 for a bias, which goes with its weight
+    stacks: Any  # for migrations: the number of each leaf's stack, or −1 for a bias
     whitening: Any  # a WhiteningState
     shares: Any  # of `scale_by_balance`
     peaks: Any  # of `scale_to_size`
@@ -68,7 +67,7 @@ def kfac(
         V = U with its largest singular values and columns levelled
         θ ← θ − rate · (size · V/‖V‖ + weight_decay · θ)        size grows with the layer's width and ‖θ‖
 
-    The rate is `learning_rate` times 1 to 20%: more early and while gradients agree, less later on noise.
+    The rate is `learning_rate` times 0.6 to 20%: more early and while gradients agree, less later on noise.
 
     Call `tx.update(grads, state, params, batch=batch)`. The gradients may be those of any loss, at any scale,
     and the batch needs no targets. With `penalty=`, an `EWC` whose gradient is not in `grads`, the update
@@ -163,41 +162,35 @@ def _step(
     rate = learning_rate * _rate_at(taken, agreement, _targets_in_a_row(fisher))
     moving, decaying = stacks.by_row(~frozen), stacks.by_row(jnp.array(decays, bool))
     without_frozen = optax.stateless(lambda matrices, _: _only(moving, matrices))
-    chain = optax.chain(
-        optax.trace(beta, nesterov=True),
-        optax.scale(1 / unit),
-        without_frozen,
-        optax.stateless(
-            lambda m, _: [sandwich(a, x, g) for (a, g), x in zip(whitening.inverse, m, strict=True)]
-        ),
-        scale_by_balance(stacks.all, None if penalty is None else whitening.data_shares),
-        scale_to_size(stacks.all, beta, unit, jnp.sqrt(1 + taken / _DRIFT_STEPS)),
-        optax.stateless(lambda step, w: optax.tree.add_scale(step, weight_decay, _only(decaying, w))),
-        optax.scale(-rate),
-        without_frozen,
+    chain = optax.named_chain(
+        ("momentum", optax.trace(beta, nesterov=True)),
+        ("in range", optax.chain(optax.scale(1 / unit), without_frozen)),
+        ("whitening", optax.stateless(lambda matrices, _: whitened(whitening, matrices))),
+        ("balance", scale_by_balance(stacks.all, None if penalty is None else whitening.data_shares)),
+        ("size", scale_to_size(stacks.all, beta, unit, jnp.sqrt(1 + taken / _DRIFT_STEPS))),
+        ("decay", optax.stateless(lambda x, w: optax.tree.add_scale(x, weight_decay, _only(decaying, w)))),
+        ("rate", optax.chain(optax.scale(-rate), without_frozen)),
     )
-    weights, empty = stacks.matrices(arguments.as_leaves(params, params)), optax.EmptyState()
+    weights = stacks.matrices(arguments.as_leaves(params, params))
 
     def take(old: KfacState) -> tuple[Matrices, list[Array], KfacState]:
-        parts = optax.TraceState(momentum), empty, empty, empty, old.shares, old.peaks, empty, empty, empty
-        step, (*_, shares, peaks, _, _, _) = chain.update(gradient, parts, _only(moving, weights))
+        kept = {"momentum": optax.TraceState(momentum), "balance": old.shares, "size": old.peaks}
+        step, parts = chain.update(gradient, chain.init(weights) | kept, _only(moving, weights))
         # The stored momentum is not stacked, so that it stays sharded as the parameters are.
         tree = jax.tree.unflatten(jax.tree.structure(old.momentum), leaves)
-        return (
-            step,
-            stacks.places,
-            old._replace(
-                taken=old.taken + 1,
-                momentum=optax.tree.add_scale(tree, beta, old.momentum),
-                noise=jnp.hypot(beta * old.noise, _norm(gradient, unit)),
-                shares=shares,
-                peaks=peaks,
-            ),
+        new = old._replace(
+            taken=old.taken + 1,
+            momentum=optax.tree.add_scale(tree, beta, old.momentum),
+            noise=jnp.hypot(beta * old.noise, _norm(gradient, unit)),
+            shares=parts["balance"],
+            peaks=parts["size"],
         )
+        return step, stacks.places, new
 
     def skip(old: KfacState) -> tuple[Matrices, list[Array], KfacState]:
         return gradient, optax.tree.zeros_like(stacks.places), old  # `as_updates` puts zeros in its place
 
+    # The places come out of the branch, where the compiler no longer takes them for constants.
     step, places, new = jax.lax.cond(usable, take, skip, state._replace(whitening=None))
     readable = state.version == VERSION
     updates = arguments.as_updates(
@@ -258,7 +251,13 @@ def _decays(mask: Any, params: PyTree) -> list[Any]:
     """For each leaf, whether it decays. A tree of booleans is callable too if it is an Equinox module."""
     if mask is not None and all(map(callable, jax.tree.leaves(mask))):
         mask = mask(params)
-    return jax.tree.leaves(jax.tree.broadcast(True if mask is None else mask, params))
+    decays = jax.tree.leaves(jax.tree.broadcast(True if mask is None else mask, params))
+    if any(map(np.ndim, decays)):
+        raise ValueError(
+            "mask takes one boolean for each leaf, and not an array. To decay some entries of a leaf, add "
+            "their penalty to the loss."
+        )
+    return decays
 
 
 def _only(rows: list[Array], matrices: Matrices) -> Matrices:

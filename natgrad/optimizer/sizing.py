@@ -61,8 +61,8 @@ def scale_to_size(
         step = V · √(s·max(s, ‖θ‖/drift)) / max(‖V‖, peak / slack)
 
     θ is the layer's parameters, and s the norm at which its outputs are of unit size, so a layer that has to
-    grow speeds up as it does. Noise alone would have made it `drift` times larger by now. That does not
-    count, or longer steps and larger weights would feed each other for the whole run.
+    grow speeds up as it does. `drift` is about how far a random walk of as many steps would have grown it.
+    That much does not count, or on noise longer steps and larger weights would feed each other without end.
 
     The peak shortens the steps after a burst of instability, and brings a layer to rest as its gradient
     fades. For that it must itself fade more slowly than the momentum, by `decay`.

@@ -27,12 +27,13 @@ Sides = tuple[tuple[Any, Array], ...]  # for each stack (A, G), or outside the l
 
 
 class Stack(NamedTuple):
-    """Layers that differ only in their leaves, or leaves of one shape outside the layers, as single rows.
+    """Layers of one form, or leaves of one shape outside the layers. Such a leaf is a matrix of one row.
 
     Attributes:
-        kind: "product", "table" if every use is a lookup, or "outside".
-        outputs: A member's number of outputs. A table's inputs are one-hot, so there each entry is one, but a
-            table that also serves as the last layer counts as that. Outside, they run along the longest axis.
+        kind: "table" if every use is a lookup, "product" for any other layer, or "outside".
+        outputs: How many a member has. In a table each entry is one, since its inputs are one-hot, unless it
+            also serves as the last layer. For a leaf outside the layers it is the length of its longest axis.
+        blocks: Those of the members.
     """
 
     kind: str
@@ -111,7 +112,7 @@ class Stacks:
         return list(map(jnp.int32, range(max(len(stack.blocks) for stack in self.all))))
 
     def leaves(self, matrices: Matrices, places: Sequence[Array]) -> Leaves:
-        """The inverse of `matrices`. If the compiler cannot know the `places`, one kernel serves them all."""
+        """The inverse of `matrices`. If the `places` are not constants, XLA compiles one slice for all."""
         found: dict[int, Array] = {}
         for stack, matrix in zip(self.all, matrices, strict=True):
             found |= stack.scatter(matrix, places)

@@ -1,4 +1,4 @@
-"""`kfac`'s use of the preconditioner: when it estimates the factors, and when it inverts them.
+"""`kfac`'s use of the preconditioner: when it estimates its stacks of factors, and how it inverts them.
 
 Only the shapes of the factors matter, so the direction has no meaningful length. `sizing` gives it one.
 """
@@ -14,13 +14,13 @@ from jax import Array
 from natgrad import ewc
 from natgrad.branching import when
 from natgrad.estimation.in_step import BatchFisher
-from natgrad.operators.blocks import diagonal_of, in_form, trace_of
+from natgrad.operators.blocks import diagonal_of, in_form, sandwich, trace_of
 from natgrad.operators.pytrees import precise
 from natgrad.optimizer import arguments
 from natgrad.optimizer.damping import has_moved
 from natgrad.optimizer.inverses import relative_inverses
 from natgrad.optimizer.preconditioner import averaged, summed, without_rows
-from natgrad.optimizer.stacks import Sides, Stacks
+from natgrad.optimizer.stacks import Matrices, Sides, Stacks
 
 # The factors change fast at first and slowly later, so the gaps between estimates grow, up to the period.
 _EARLY_ESTIMATES = (0, 1, 2, 4, 8, 16, 32, 48, 72, 96, 128, 160, 200, 240, 288, 336, 392, 448)
@@ -34,15 +34,18 @@ class WhiteningState(NamedTuple):
     estimates: Array  # how many the mean has taken in
     damping: Array  # that the inverse holds
     fingerprint: Array  # of the penalty that the inverse holds
-    data_shares: tuple[
-        Array, ...
-    ]  # tr F / tr(F + the penalty's Hessian), for each group of each stack of layers
+    data_shares: tuple[Array, ...]  # tr F / tr(F + the penalty's Hessian), for the groups of the layers
 
 
 def initial_whitening(stacks: Stacks) -> WhiteningState:
     dtype, zeros = stacks.preconditioner.dtype, stacks.sides(stacks.preconditioner.zeros())
     shares = tuple(jnp.zeros(len(g), dtype) for a, g in zeros if a is not None)
     return WhiteningState(zeros, zeros, jnp.int32(0), jnp.zeros((), dtype), jnp.uint32(0), shares)
+
+
+def whitened(state: WhiteningState, matrices: Matrices) -> Matrices:
+    """A⁻¹·M·G⁻¹ for each layer, and the quotient by the diagonal for each other leaf."""
+    return [sandwich(a, m, g) for (a, g), m in zip(state.inverse, matrices, strict=True)]
 
 
 def estimating_steps(steps: int) -> list[int]:

@@ -293,6 +293,9 @@ def test_wrong_arguments_are_named(start):
     tx = natgrad.kfac(MODEL, batch)
     with pytest.raises(ValueError, match="weight_decay must be"):
         natgrad.kfac(MODEL, batch, weight_decay=-1.0)
+    with pytest.raises(ValueError, match="one boolean for each leaf"):
+        by_entry = natgrad.kfac(MODEL, batch, mask=jax.tree.map(lambda x: x > 0, params))
+        by_entry.update(params, tx.init(params), params, batch=batch)
     with pytest.raises(ValueError, match="batch=batch"):
         tx.update(params, tx.init(params), params)
     with pytest.raises(TypeError, match=r"natgrad\.EWC"):

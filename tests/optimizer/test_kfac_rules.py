@@ -170,6 +170,15 @@ def test_steps_shorten_after_a_burst_of_gradient_and_then_recover():
     np.testing.assert_allclose([lengths.max(), lengths[-1]], lengths[0])
 
 
+def test_a_layer_is_sized_alike_whichever_term_of_a_composite_uses_it_and_an_empty_leaf_does_no_harm():
+    model = natgrad.Composite({x: natgrad.Model(lambda p, a, x=x: a @ p[x], Gaussian()) for x in "uv"})
+    params = {"u": ZEROS["w"], "v": ZEROS["w"], "empty": np.zeros((0, 3))}
+    grads = params | dict.fromkeys("uv", random_tree()["w"])
+    (step,) = steps([grads], params, model, dict.fromkeys("uv", natgrad.Batch(np.eye(4))))
+    np.testing.assert_allclose(step["u"], step["v"], atol=1e-9)
+    assert np.linalg.norm(step["v"]) == pytest.approx(3**0.5) and step["empty"].shape == (0, 3)
+
+
 def test_no_output_takes_the_whole_step():
     grads = random_tree()
     grads["w"] = np.outer(grads["w"][:, 0], [1, 0.5, 0.2])
