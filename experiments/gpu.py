@@ -27,7 +27,7 @@ class Options:
     text: Path | None = None
     """Tiny Shakespeare, from karpathy/char-rnn. The transformers need it."""
     long_text: Path | None = None
-    """A text of 40 MB or more, for the speed-up against batch size. Without it, that repeats `text`."""
+    """A text of 20 MB or more, for the speed-up against batch size. Without it, that repeats `text`."""
     mnist: Path | None = None
     """A folder of MNIST's IDX files; without it they are downloaded."""
     fashion_mnist: Path | None = None
@@ -73,6 +73,7 @@ def full_parts(options: Options, out: Path) -> Commands:
         commands[f"optimizers-{network}"] = ["experiments.optimizers", "run", *own, *data]
     for tokens in (512, 2048, 8192, 32768):
         own = flags(text=options.long_text or options.text, tokens=tokens, out=out / "optimizers")
+        own += flags(size__width=256, size__depth=4, size__length=128, size__budget=2**24)
         commands[f"speed_up-{tokens}"] = ["experiments.optimizers.speed_up", *own]
     commands["finetuning"] = _finetuning(options, out, tokens=8192, length=256, steps=5)
     for method in ("natgrad", "loop", "soap"):

@@ -5,7 +5,6 @@ defaults, with a linear decay. Adam's rate is chosen for each batch size, on the
 """
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ import natgrad
 from experiments.common import RESULTS, read_record, write_record
 from experiments.optimizers import networks
 from experiments.optimizers.optimizers import warm_and_decay
+from experiments.optimizers.tuning import best_rate
 from natgrad.data.datasets import load_dataset
 from natgrad.likelihoods import Categorical
 
@@ -77,13 +77,6 @@ def trained(
         "test_loss": MODEL.loss(params, splits["test"]),
         "test_accuracy": (logits(params, images).argmax(1) == labels).mean(),
     }
-
-
-def best_rate(loss: Callable[[float], float], rate: float) -> float:
-    """Walk a grid of ratio 2 from `rate`, until both neighbours are worse."""
-    while (best := min((rate, rate / 2, rate * 2), key=lambda x: np.nan_to_num(loss(x), nan=np.inf))) != rate:
-        rate = best
-    return rate
 
 
 def runs_of(optimizer: str, size: int, steps: int, splits: Splits, seeds: int) -> list[dict[str, Any]]:

@@ -141,9 +141,11 @@ def wide_transformer(full_size: bool, data: Data) -> Problem:
     return rotary(256, 4, size, length, data)
 
 
-def rotary(width: int, depth: int, size: int, length: int, data: Data) -> Problem:
+def rotary(
+    width: int, depth: int, size: int, length: int, data: Data, held_out: int = HELD_OUT_CHARACTERS
+) -> Problem:
     init = partial(networks.init_transformer, width=width, depth=depth)
-    return _text(networks.rotary_transformer, init, size, length, data)
+    return _text(networks.rotary_transformer, init, size, length, data, held_out)
 
 
 def bigrams(full_size: bool, data: Data) -> Problem:
@@ -158,7 +160,9 @@ def bigrams(full_size: bool, data: Data) -> Problem:
     return _text(lambda params, x: networks.dense(params["head"], params["table"][x]), init, 4, 8, data)
 
 
-def _text(apply: Callable, init: Callable, size: int, length: int, data: Data) -> Problem:
+def _text(
+    apply: Callable, init: Callable, size: int, length: int, data: Data, held_out: int = HELD_OUT_CHARACTERS
+) -> Problem:
     """The next character of a text, whose first 90% trains, next 5% validates and last 5% tests.
 
     Weights of one for each token make the loss a mean over characters.
@@ -174,7 +178,7 @@ def _text(apply: Callable, init: Callable, size: int, length: int, data: Data) -
 
     def windows(text: np.ndarray) -> Rows:
         starts = np.random.default_rng(0).permutation(np.arange(0, len(text) - length, length))
-        window = text[starts[: HELD_OUT_CHARACTERS // length, None] + np.arange(length + 1)]
+        window = text[starts[: held_out // length, None] + np.arange(length + 1)]
         x, y = _stack(window[:, :-1], window[:, 1:], min(size, len(window)))
         return x, y, np.ones(y.shape, np.float32)
 

@@ -1,11 +1,9 @@
 """The benchmark's two stages: whole runs give the losses, and short runs side by side give the seconds."""
 
 import functools
-import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,9 +12,9 @@ from experiments.optimizers.optimizers import Setting
 from experiments.optimizers.problems import Data
 from experiments.optimizers.protocol import CPU, GPU, OTHERS, TINY, Protocol
 from experiments.optimizers.records import Run, add_run, read_runs
+from experiments.optimizers.timing import side_by_side
 from experiments.optimizers.training import Trainer
 from experiments.optimizers.tuning import search
-from natgrad.optimizer.whitening import estimating_steps
 
 OPTIMIZERS = ("adam", "muon", "kfac")
 OTHER_RATES = (0.5, 2.0)  # at which kfac must still train
@@ -100,37 +98,14 @@ def complete(setup: Setup, problem: str, optimizer: str, seeds: int) -> None:
         figures(Run(problem, optimizer, protocol.budgets[0], 0, Setting(rate)))
 
 
-def time_steps(setup: Setup, problem: str, optimizers: Sequence[str] = OPTIMIZERS) -> None:
-    """Time the optimizers in short turns, so that a drift in the machine's speed meets all alike.
-
-    Each step at which kfac refreshes its factors is a turn of its own, and the steps between two of them are
-    another. A step's time is the median over the latter, and a refresh's is what the former take beyond it.
-    """
+def time_steps(setup: Setup, problem: str) -> None:
+    """Time the optimizers side by side, each at its tuned setting."""
     protocol, runs = setup.protocol(problem), read_runs(setup.runs)
-    refreshes = estimating_steps(protocol.timed_steps + 1)
-    stops = sorted({*refreshes, *(step + 1 for step in refreshes)})
-    trainers, turns = {}, []
-    for name in optimizers:
-        setting = tuned(protocol, problem, name, runs.__getitem__)
-        trainers[name] = setup.trainer(problem, name)
-        next(trainers[name].stretches(1, 0, setting, [0, 1]))  # compiles, and loads what the first step needs
-        turns.append(trainers[name].stretches(protocol.steps, 0, setting, stops))
-    seconds = zip(*([elapsed for _, elapsed in turn] for turn in zip(*turns, strict=True)), strict=True)
-    times = {}
-    for (name, trainer), own in zip(trainers.items(), seconds, strict=True):
-        timed = list(zip(pairwise(stops), own, strict=True))
-        step = statistics.median(x / (stop - first) for (first, stop), x in timed if stop - first > 4)
-        refresh = statistics.median(x for (first, _), x in timed if first in refreshes) - step
-        measured = {"step": step, "refresh": refresh * (name == "kfac"), "compile": trainer.compile_seconds}
-        times[name] = {what: float(f"{max(0, x):.4g}") for what, x in measured.items()}
+    trainers = {setup.trainer(problem, x): tuned(protocol, problem, x, runs.__getitem__) for x in OPTIMIZERS}
+    times = side_by_side(trainers, protocol.steps, protocol.timed_steps)
     print(problem, times, flush=True)
     record = {"cpu_time": setup.cpu_time, "times": setup.times() | {problem: times}}
     write_record(f"{setup.size}-times", record, directory=setup.out)
-
-
-def run_seconds(times: dict[str, float], steps: int) -> float:
-    """Of a whole run, from one optimizer's `times`."""
-    return steps * times["step"] + len(estimating_steps(steps)) * times["refresh"]
 
 
 def complete_others(setup: Setup, seeds: int) -> None:

@@ -13,7 +13,8 @@ from tabulate import tabulate
 from experiments.optimizers.optimizers import Setting
 from experiments.optimizers.protocol import Protocol
 from experiments.optimizers.records import Run, read_runs
-from experiments.optimizers.stages import OPTIMIZERS, OTHER_RATES, Setup, run_seconds, tuned
+from experiments.optimizers.stages import OPTIMIZERS, OTHER_RATES, Setup, tuned
+from experiments.optimizers.timing import run_seconds
 from natgrad.optimizer.whitening import PERIOD
 
 NAMES = {"adam": "Adam", "muon": "Muon", "kfac": "kfac"}

@@ -46,3 +46,8 @@ def search(score: Callable[[Setting], float], guess: Setting, has_head: bool = F
             while tried(moved := neighbours(best, has_head)[move]) < tried(best):
                 best = moved
     return best
+
+
+def best_rate(score: Callable[[float], float], rate: float) -> float:
+    """The rate alone, on the same grid."""
+    return search(lambda setting: score(setting.rate), Setting(rate)).rate

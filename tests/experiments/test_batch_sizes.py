@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from experiments.optimizers import batch_sizes
+from experiments.optimizers import batch_sizes, tuning
 
 
 @pytest.mark.parametrize("first", [0.001, 0.016, 0.064])
@@ -10,7 +10,7 @@ def test_adams_rate_ends_between_two_worse_ones(first):
     def loss(rate):
         return math.nan if rate > 0.05 else math.log(rate / 0.007) ** 2
 
-    assert batch_sizes.best_rate(loss, first) == pytest.approx(0.008)
+    assert tuning.best_rate(loss, first) == pytest.approx(0.008)
 
 
 def test_the_table_has_the_means_over_the_seeds():

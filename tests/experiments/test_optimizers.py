@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from experiments.optimizers import __main__ as commands
-from experiments.optimizers import networks, optimizers, problems, records, stages, tables, tuning
+from experiments.optimizers import networks, optimizers, problems, records, stages, tables, timing, tuning
 from experiments.optimizers.optimizers import Setting
 
 
@@ -75,7 +75,7 @@ def test_the_time_to_a_loss_is_exact_for_a_power_law_and_bounded_outside_the_bud
 
 
 def test_a_run_pays_for_its_steps_and_for_each_refresh():
-    assert stages.run_seconds({"step": 1.0, "refresh": 100.0}, 17) == 17 + 600  # at 0, 1, 2, 4, 8 and 16
+    assert timing.run_seconds({"step": 1.0, "refresh": 100.0}, 17) == 17 + 600  # at 0, 1, 2, 4, 8 and 16
 
 
 def test_a_budget_with_a_diverged_seed_reaches_no_loss():
