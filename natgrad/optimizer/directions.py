@@ -41,6 +41,7 @@ _INVERSE_SCHEDULE = ((0, 1), (3, 5), (10, 10), (40, 20), (200, 40))
 _ROUNDING_MARGIN = 100  # a factor's least damping, in rounding errors
 # By default a GPU rounds the operands of a float32 product to 11 bits, and a TPU to 8.
 PRODUCT_EPS = {"gpu": 2.0**-10, "tpu": 2.0**-7}
+_OPERANDS = 2  # of a product, each of which is rounded so
 
 
 class Direction(Protocol):
@@ -244,4 +245,4 @@ def _least_damping(problem: Problem) -> float:
     """
     products = PRODUCT_EPS.get(jax.default_backend(), 0.0) if problem.dtype == jnp.float32 else 0.0
     own = _ROUNDING_MARGIN * float(jnp.finfo(problem.dtype).eps)
-    return max(own, products, *(part.examples.eps for part in problem.fisher.parts))
+    return max(own, _OPERANDS * products, *(part.examples.eps for part in problem.fisher.parts))

@@ -159,7 +159,8 @@ def _step(
     unit = jnp.maximum(jnp.maximum(state.noise, magnitude), jnp.finfo(dtype).tiny)  # keeps squares in range
     beta = 1 - 1 / _horizon_at(taken)
     agreement = jnp.where(state.noise > 0, _norm(momentum, unit) / state.noise, 1)
-    rate = learning_rate * _rate_at(taken, agreement, _targets_in_a_row(fisher))
+    rows, targets = max(part.outputs.shape[0] for part in fisher.parts), _targets_in_a_row(fisher)
+    rate, drift = learning_rate * _rate_at(taken, agreement, targets), jnp.sqrt(1 + taken / _DRIFT_STEPS)
     moving, decaying = stacks.by_row(~frozen), stacks.by_row(jnp.array(decays, bool))
     without_frozen = optax.stateless(lambda matrices, _: _only(moving, matrices))
     chain = optax.named_chain(
@@ -167,7 +168,7 @@ def _step(
         ("in range", optax.chain(optax.scale(1 / unit), without_frozen)),
         ("whitening", optax.stateless(lambda matrices, _: whitened(whitening, matrices))),
         ("balance", scale_by_balance(stacks.all, None if penalty is None else whitening.data_shares)),
-        ("size", scale_to_size(stacks.all, beta, unit, jnp.sqrt(1 + taken / _DRIFT_STEPS))),
+        ("size", scale_to_size(stacks.all, beta, unit, drift, rows * targets)),
         ("decay", optax.stateless(lambda x, w: optax.tree.add_scale(x, weight_decay, _only(decaying, w)))),
         ("rate", optax.chain(optax.scale(-rate), without_frozen)),
     )
@@ -281,7 +282,7 @@ def _initial_parts(limit: int, model: Objective, params: PyTree, data: Any) -> t
         for number, members in enumerate(stacks.members):
             numbers[members] = number
         matrices = [jnp.zeros(stack.sizes, stacks.preconditioner.dtype) for stack in stacks.all]
-        sizing = scale_by_balance(stacks.all, None), scale_to_size(stacks.all, 0.0, 1.0, 1.0)
+        sizing = scale_by_balance(stacks.all, None), scale_to_size(stacks.all, 0.0, 1.0, 1.0, 1)
         return initial_whitening(stacks), sizing[0].init(matrices), sizing[1].init(matrices)
 
     shapes = jax.eval_shape(functools.partial(auto_sharded, parts), params, data)

@@ -20,6 +20,7 @@ _NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
 _SHARE_MEMORY = 0.9  # the decay of the outputs' running shares
 _SHARE_FLOOR = 0.01  # added to shares whose mean is 1, so that an idle output is not blown up
 _PEAK_SLACK = 3.0  # how many times a direction's norm may lie below its peak before the step shrinks
+_FEW_TARGETS = 8
 
 
 def scale_by_balance(
@@ -53,7 +54,7 @@ def scale_by_balance(
 
 
 def scale_to_size(
-    stacks: Sequence[Stack], decay: Scalar, unit: Scalar, drift: Scalar
+    stacks: Sequence[Stack], decay: Scalar, unit: Scalar, drift: Scalar, targets: int
 ) -> optax.GradientTransformation:
     """Give each layer's direction V a size of its own, whatever the gradient's scale.
 
@@ -67,8 +68,12 @@ def scale_to_size(
     The peak shortens the steps after a burst of instability, and brings a layer to rest as its gradient
     fades. For that it must itself fade more slowly than the momentum, by `decay`.
 
+    A and G from a batch of very few `targets` have as low a rank, and each makes ‖V‖ jump when it is renewed.
+    That is no burst, so the slack is wider there.
+
     The state is the peak of each group of each stack. The directions come in multiples of `unit`.
     """
+    slack = _PEAK_SLACK * max(1, _FEW_TARGETS / targets) ** 2
 
     def init(params: Matrices) -> tuple[Array, ...]:
         return tuple(jnp.zeros(len(x), x.dtype) for x in params)
@@ -79,7 +84,7 @@ def scale_to_size(
             s = math.sqrt(stack.outputs)
             norm, size = _length(v, stack), jnp.sqrt(s * jnp.maximum(s, _norms(theta) / drift))
             peaks.append(jnp.maximum(unit * norm, decay**0.5 * old))
-            divisor = jnp.maximum(norm, peaks[-1] / _PEAK_SLACK / unit)
+            divisor = jnp.maximum(norm, peaks[-1] / slack / unit)
             steps.append(times(jnp.where(divisor == 0, 0, size / divisor), v))
         return steps, tuple(peaks)
 
