@@ -290,7 +290,7 @@ def _initial_parts(limit: int, model: Objective, params: PyTree, data: Any) -> t
     return jnp.asarray(numbers), *zeros
 
 
-def _initial_state(params: PyTree, *parts: Any) -> KfacState:
+def _initial_state(params: PyTree, stacks: Any, whitening: Any, shares: Any, peaks: Any) -> KfacState:
     dtype, space = working_dtype(params), Space.of(params)
 
     def zeros(count: int, dtype: Any) -> list[Array]:
@@ -299,4 +299,6 @@ def _initial_state(params: PyTree, *parts: Any) -> KfacState:
     momentum = space.unflatten(placed_like([jnp.zeros(shape, dtype) for shape in space.shapes], params))
     report = Diagnostics(*zeros(6, dtype), *zeros(2, jnp.int32))
     step, taken, noise = *zeros(2, jnp.int32), *zeros(1, dtype)
-    return KfacState(jnp.int32(VERSION), step, taken, momentum, noise, *parts, report)
+    return KfacState(
+        jnp.int32(VERSION), step, taken, momentum, noise, stacks, whitening, shares, peaks, report
+    )
