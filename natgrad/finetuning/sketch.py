@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array
 
 from natgrad.checks import PyTree, all_finite, guard
-from natgrad.estimation.estimators import cotangents
+from natgrad.estimation.estimators import cotangents, weighted_root
 from natgrad.estimation.examples import PerExample
 from natgrad.estimation.layers import Cotangents, LayerValues, contract, rotated, scatter
 from natgrad.estimation.plan import MAX_FACTOR_SIZE, find_layers
@@ -30,10 +30,11 @@ from natgrad.files import Format, to_numpy
 from natgrad.finetuning.devices import placed
 from natgrad.finetuning.measuring import inverse_weights
 from natgrad.likelihoods import Likelihood
-from natgrad.model import Batch, Model, masked, parts_of, row_count
+from natgrad.model import Batch, Model, information_weights, masked, parts_of, row_count
 from natgrad.operators.blocks import Block, each_matrix, eigen, sandwich, times
 from natgrad.operators.pytrees import precise
 from natgrad.operators.space import Space, working_dtype
+from natgrad.tracing.noise import key_for_row
 
 RANK = 256
 _FIRST_PASS = 4  # it reads one chunk in so many
@@ -104,9 +105,16 @@ def sketch_fisher(
 
 
 def sampled_cotangent(likelihood: Likelihood, outputs: Array, batch: Batch, key: Array) -> Array:
-    """A random c whose gradient d = Jᵀc has Σ w·F as the mean of d·dᵀ."""
-    estimator, rows = "signs" if likelihood.has_root else "sampled", jnp.arange(len(outputs), dtype=jnp.int32)
-    return cotangents(estimator, likelihood, outputs, batch, rows, key)[0](jnp.int32(0))
+    """A random c whose gradient d = Jᵀc has Σ w·F as the mean of d·dᵀ.
+
+    A stopped run makes these draws again to find its coordinates, so they must not change between releases.
+    """
+    rows = jnp.arange(len(outputs), dtype=jnp.int32)
+    if not likelihood.has_root:
+        return cotangents("sampled", likelihood, outputs, batch, rows, key)[0](jnp.int32(0))
+    keys = jax.vmap(key_for_row, (None, 0))(key, rows)
+    signs = jax.vmap(lambda own: jax.random.rademacher(own, outputs.shape[1:], outputs.dtype))(keys)
+    return weighted_root(likelihood, outputs, information_weights(likelihood, outputs, batch), signs)
 
 
 @jax.jit

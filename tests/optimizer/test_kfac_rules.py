@@ -113,6 +113,7 @@ def test_the_rate_stays_high_while_gradients_agree_and_falls_with_the_steps_on_n
     np.testing.assert_allclose(between, floor[-200:] * np.sqrt((1 + 39 / 16) / (1 + 1 / 16)), rtol=0.07)
 
 
+@pytest.mark.slow
 def test_the_rate_stops_falling_after_10_000_steps():
     alternating = (-1.0) ** np.arange(12_000)[:, None] * np.ones(2)
     np.testing.assert_allclose(rates(alternating)[10_000:], 0.065 / 101**0.5)
@@ -170,6 +171,7 @@ def test_steps_shorten_after_a_burst_of_gradient_and_then_recover():
     np.testing.assert_allclose([lengths.max(), lengths[-1]], lengths[0])
 
 
+@pytest.mark.slow
 def test_a_layer_is_sized_alike_whichever_term_of_a_composite_uses_it_and_an_empty_leaf_does_no_harm():
     model = natgrad.Composite({x: natgrad.Model(lambda p, a, x=x: a @ p[x], Gaussian()) for x in "uv"})
     params = {"u": ZEROS["w"], "v": ZEROS["w"], "empty": np.zeros((0, 3))}
