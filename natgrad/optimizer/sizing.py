@@ -20,7 +20,7 @@ _NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
 _SHARE_MEMORY = 0.9  # the decay of the outputs' running shares
 _SHARE_FLOOR = 0.01  # added to shares whose mean is 1, so that an idle output is not blown up
 _PEAK_SLACK = 3.0  # how many times a direction's norm may lie below its peak before the step shrinks
-_FEW_TARGETS = 8
+_FEW_TARGETS = 8  # in a batch. With fewer, the slack grows
 
 
 def scale_by_balance(

@@ -1,7 +1,7 @@
 """The parameters as `kfac` works on them: layers of one shape are stacked, and take their step together.
 
-A stack is one array `[groups, inputs, outputs]` that holds the groups of all its members. So the number of
-operations in a step, and the time to compile them, hardly grow with a network's depth.
+A stack is one array `[groups, inputs, outputs]` that holds the groups of all its members. So the
+arithmetic of a step is compiled once for each shape, however deep the network is.
 """
 
 import math
