@@ -125,7 +125,7 @@ class Preconditioner:
         if hessian is None:
             return curvature
         added = self.partial_traces(hessian)
-        factors = tuple(map(summed, curvature.factors, added.factors))
+        factors = tuple(map(plus_traces, curvature.factors, added.factors))
         return Blocks(factors, jax.tree.map(jnp.add, curvature.diagonal, added.diagonal))
 
     def without_frozen(self, curvature: Blocks, frozen: Sequence[Array]) -> Blocks:
@@ -177,7 +177,7 @@ class Preconditioner:
 
 
 @precise
-def summed(own: Pair, added: Pair) -> Pair:
+def plus_traces(own: Pair, added: Pair) -> Pair:
     """The Kronecker product with the partial traces of A ⊗ G plus those that are `added`."""
     total = from_partial_traces([partial_traces_of(*own), added])
     held = trace_of(added[0]) > 0  # elsewhere the factors stay exactly as they are

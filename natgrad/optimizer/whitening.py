@@ -19,7 +19,7 @@ from natgrad.operators.pytrees import precise
 from natgrad.optimizer import arguments
 from natgrad.optimizer.damping import has_moved
 from natgrad.optimizer.inverses import relative_inverses
-from natgrad.optimizer.preconditioner import averaged, summed, without_rows
+from natgrad.optimizer.preconditioner import averaged, plus_traces, without_rows
 from natgrad.optimizer.stacks import Matrices, Sides, Stacks
 
 # The factors change fast at first and slowly later, so the gaps between estimates grow, up to the period.
@@ -107,7 +107,8 @@ def refreshed(
             own = jax.tree.map(lambda x: _relatively_damped(x, damping), _without(mean, left_out))
             added = stacks.sides(stacks.preconditioner.partial_traces(ewc.curvature(penalty)))
             total = tuple(
-                (None, x[1] + y[1]) if x[0] is None else summed(x, y) for x, y in zip(own, added, strict=True)
+                (None, x[1] + y[1]) if x[0] is None else plus_traces(x, y)
+                for x, y in zip(own, added, strict=True)
             )
             inverse, sound = _relative_inverse(stacks, total, jnp.zeros_like(damping), left_out)
             shares = _trace_ratios(own, _without(total, left_out))

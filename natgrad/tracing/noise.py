@@ -44,7 +44,7 @@ def signs_for_rows(key: Array, rows: Array, shape: tuple[int, ...], dtype: Any) 
         return x ^ (x >> 16)
 
     seed = jnp.uint32(0)
-    for word in jax.random.key_data(key) if is_key(key) else key:
+    for word in jax.random.key_data(key):
         seed = mixed(seed + word + jnp.uint32(1))
     seeds = mixed(seed ^ mixed(rows.astype(jnp.uint32)))
     places = mixed(jnp.arange(math.prod(shape), dtype=jnp.uint32))
